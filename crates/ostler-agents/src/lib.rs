@@ -1,0 +1,73 @@
+//! Coding agents: how each is launched, and how its output is read into one normal form.
+//!
+//! An agent is one module and one entry in [`AGENTS`]. This crate knows neither the store nor any policy.
+
+mod claude;
+mod codex;
+mod transcript;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ostler_gateway::Provider;
+use serde_json::Value;
+pub use transcript::{Outcome, Tokens, Transcript};
+
+/// In the order in which a default is chosen.
+pub const AGENTS: [&dyn Agent; 2] = [&claude::Claude, &codex::Codex];
+
+pub trait Agent: Sync {
+    /// Also the name of its program.
+    fn name(&self) -> &'static str;
+    fn install_command(&self) -> &'static str;
+    /// It needs a key for one of these.
+    fn providers(&self) -> &'static [Provider];
+    /// The prompt travels on standard input.
+    fn launch(&self, setting: &Setting<'_>) -> Launch;
+    /// Reads one JSON line of its output. False if the line is of an unknown kind.
+    fn read(&self, line: &Value, transcript: &mut Transcript) -> bool;
+}
+
+pub fn find(name: &str) -> Option<&'static dyn Agent> {
+    AGENTS.into_iter().find(|agent| agent.name() == name)
+}
+
+/// What an agent finds in its sandbox.
+pub struct Setting<'a> {
+    pub model: Option<&'a str>,
+    pub workspace: &'a Path,
+    /// The gateway's variables: a stand-in key and a base URL for each provider.
+    pub gateway: &'a BTreeMap<String, String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Launch {
+    pub argv: Vec<String>,
+    pub environment: Vec<(&'static str, String)>,
+    /// Files to write, relative to its private home.
+    pub home_files: Vec<(&'static str, String)>,
+}
+
+impl Setting<'_> {
+    fn base_url(&self, provider: Provider) -> Option<&str> {
+        self.gateway.get(provider.url_variable()).map(String::as_str)
+    }
+
+    /// `words`, then `flag` with the model if one was chosen.
+    fn command(&self, words: &str, flag: &str) -> Vec<String> {
+        let model = self.model.map(|model| format!("{flag}={model}"));
+        words.split_whitespace().map(Into::into).chain(model).collect()
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}

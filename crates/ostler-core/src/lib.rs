@@ -1,0 +1,18 @@
+//! The model of a run, its lifecycle, and the supervisor that moves it.
+//!
+//! Invariant: no clock, disk, randomness or async, so that replaying inputs rebuilds any state.
+
+pub mod lifecycle;
+pub mod money;
+pub mod run;
+pub mod supervisor;
+pub mod text;
+pub mod verdict;
+
+/// Milliseconds: a duration, or an instant counted from the Unix epoch.
+pub type Millis = u64;
+
+/// The snake_case name that a unit variant has in JSON.
+pub fn name_of(variant: impl serde::Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
+}

@@ -1,0 +1,296 @@
+//! One supervised effort at a task: what was asked for, and where it stands.
+
+use ostler_protocol::{ReviewFinding, WireTier};
+use serde::{Deserialize, Serialize};
+
+use crate::Millis;
+use crate::lifecycle::Phase;
+use crate::money::{MicroUsd, Spend};
+use crate::supervisor::Link;
+use crate::verdict::{Exception, Verdict};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tier {
+    #[default]
+    Auto,
+    Tests,
+    Ship,
+}
+
+impl Tier {
+    pub fn on_the_wire(self) -> WireTier {
+        match self {
+            Self::Auto => WireTier::T1,
+            Self::Tests => WireTier::T2,
+            Self::Ship => WireTier::T3,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caps {
+    pub usd: MicroUsd,
+    pub tokens: Option<u64>,
+    pub time_ms: Millis,
+    pub attempts: u32,
+    pub stall_ms: Millis,
+}
+
+impl Default for Caps {
+    fn default() -> Self {
+        Self { usd: MicroUsd(5_000_000), tokens: None, time_ms: 30 * 60_000, attempts: 3, stall_ms: 10 * 60_000 }
+    }
+}
+
+/// New totals for a run. A cap that is left out stays as it is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CapChanges {
+    pub usd: Option<MicroUsd>,
+    pub tokens: Option<u64>,
+    pub time_ms: Option<Millis>,
+    pub attempts: Option<u32>,
+}
+
+impl Caps {
+    pub fn with(self, changes: CapChanges) -> Self {
+        Self {
+            usd: changes.usd.unwrap_or(self.usd),
+            tokens: changes.tokens.or(self.tokens),
+            time_ms: changes.time_ms.unwrap_or(self.time_ms),
+            attempts: changes.attempts.unwrap_or(self.attempts),
+            stall_ms: self.stall_ms,
+        }
+    }
+}
+
+/// Why a run paused or failed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    UsdCap,
+    TokenCap,
+    TimeCap,
+    DailyCap,
+    Stalled,
+    HarnessLost,
+    AgentKilled,
+    ProviderFailed,
+    NeedsKey,
+    ReviewMissing,
+    Tampering,
+    AttemptsExhausted,
+    ChecksUnrunnable,
+    MergeConflict,
+    AwaitingShip,
+    PublishFailed,
+    Halted,
+    Abandoned,
+    Rejected,
+    AgentFailed,
+    HarnessFailed,
+    ProtocolViolation,
+    SystemError,
+}
+
+/// What is fixed when a run is created.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    pub id: String,
+    pub created_at: Millis,
+    /// The first line of the task.
+    pub title: String,
+    /// The repository's git directory, which its worktrees share.
+    pub repo: String,
+    pub base_branch: String,
+    pub base: String,
+    /// Where the agent starts: `base`, or a commit on it with the user's uncommitted changes.
+    pub start: String,
+    pub agent: String,
+    pub tier: Tier,
+    pub quick: bool,
+    pub review_rounds: u32,
+    pub land: bool,
+    pub sandboxed: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Save {
+    pub head: String,
+    /// A commit on top of `head` that holds uncommitted files. It never joins the branch.
+    pub draft: Option<String>,
+}
+
+/// The tests that the spec stage wrote.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Oracle {
+    pub commit: String,
+    pub files: Vec<String>,
+    pub summary: String,
+    pub approved_by_person: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attempt {
+    /// The next build starts a new attempt.
+    Due,
+    /// Counted, and not finished. Resuming continues it.
+    Open,
+    /// Finished, and not yet found wanting.
+    Built,
+}
+
+/// Why a change did not land.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unmet {
+    pub requirement: String,
+    pub problem: String,
+    pub remedy: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Landing {
+    NotAsked,
+    Pending,
+    Refused(Vec<Unmet>),
+    Landed(String),
+}
+
+/// A question that waits for a person.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Decision {
+    /// Whether to start although the base's checks could not.
+    Start,
+    Tests,
+    Exception,
+    Ship,
+}
+
+/// A wait that ends by itself. It uses up neither time nor an attempt.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waiting {
+    pub cause: WaitCause,
+    pub detail: String,
+    pub until: Option<Millis>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitCause {
+    Concurrency,
+    DailyBudget,
+    RateLimited,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub order: Order,
+    pub caps: Caps,
+    pub phase: Phase,
+    pub reason: Option<Reason>,
+    pub detail: Option<String>,
+    pub waiting: Option<Waiting>,
+    /// A person chose to start although the base's checks could not.
+    pub starts_regardless: bool,
+    pub attempts: u32,
+    pub attempt: Attempt,
+    pub spend: Spend,
+    /// Part of `spend` is a worst case, charged because the real figure never arrived.
+    pub estimated: bool,
+    /// The worst case of the model requests in flight.
+    pub reserved: Spend,
+    pub elapsed_ms: Millis,
+    pub work: Save,
+    pub oracle: Option<Oracle>,
+    pub oracle_frozen: bool,
+    pub corrections: Vec<String>,
+    pub verdict: Option<Verdict>,
+    pub exception: Option<Exception>,
+    pub review: Vec<ReviewFinding>,
+    /// The commit that last passed review.
+    pub reviewed: Option<String>,
+    pub notes: Vec<String>,
+    pub published: bool,
+    pub landing: Landing,
+    pub(crate) link: Link,
+}
+
+impl Run {
+    pub fn new(order: Order, caps: Caps) -> Self {
+        Self {
+            work: Save { head: order.start.clone(), draft: None },
+            order,
+            caps,
+            phase: Phase::Queued,
+            reason: None,
+            detail: None,
+            waiting: None,
+            starts_regardless: false,
+            attempts: 0,
+            attempt: Attempt::Due,
+            spend: Spend::default(),
+            estimated: false,
+            reserved: Spend::default(),
+            elapsed_ms: 0,
+            oracle: None,
+            oracle_frozen: false,
+            corrections: Vec::new(),
+            verdict: None,
+            exception: None,
+            review: Vec::new(),
+            reviewed: None,
+            notes: Vec::new(),
+            published: false,
+            landing: Landing::NotAsked,
+            link: Link::Idle,
+        }
+    }
+
+    pub fn branch(&self) -> String {
+        format!("ostler/{}", self.order.id)
+    }
+
+    pub fn decision(&self) -> Option<Decision> {
+        match (self.phase, self.reason) {
+            _ if self.is_stopping() => None,
+            (Phase::AwaitingOracleApproval, _) => Some(Decision::Tests),
+            (Phase::NeedsHuman, Some(Reason::AwaitingShip | Reason::PublishFailed)) => Some(Decision::Ship),
+            (Phase::NeedsHuman, Some(Reason::ChecksUnrunnable)) => {
+                let verdict = self.verdict.as_ref().filter(|verdict| verdict.head == verdict.base)?;
+                verdict.findings.iter().all(|finding| finding.subject != "setup").then_some(Decision::Start)
+            }
+            (Phase::NeedsHuman, Some(Reason::Tampering | Reason::AttemptsExhausted)) => {
+                let verdict = self.verdict.as_ref().filter(|verdict| verdict.head == self.work.head)?;
+                verdict.exception().map(|_| Decision::Exception)
+            }
+            _ => None,
+        }
+    }
+
+    /// Nothing more happens until a person acts.
+    pub fn is_settled(&self) -> bool {
+        self.has_stopped() || self.decision().is_some()
+    }
+
+    /// No harness, effect or model request is in flight, so the run needs no driver.
+    pub fn is_at_rest(&self) -> bool {
+        self.has_stopped() && self.reserved == Spend::default()
+    }
+
+    fn has_stopped(&self) -> bool {
+        (self.phase.is_terminal() || self.phase.is_paused()) && self.landing != Landing::Pending
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.link, Link::Stopping { .. })
+    }
+
+    pub fn out_of_attempts(&self) -> bool {
+        self.attempt == Attempt::Due && self.attempts >= self.caps.attempts
+    }
+}

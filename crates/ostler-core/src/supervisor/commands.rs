@@ -1,0 +1,135 @@
+//! What a person can tell a run.
+
+use ostler_protocol::{Frame, GateReply};
+use serde::{Deserialize, Serialize};
+
+use super::{Effect, Event, Link, Turn};
+use crate::lifecycle::{Phase, Trigger};
+use crate::run::{Attempt, CapChanges, Decision, Landing, Reason};
+use crate::text;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "name", rename_all = "snake_case")]
+pub enum Command {
+    Approve,
+    Reject { note: Option<String> },
+    Ship,
+    Halt,
+    Resume { caps: CapChanges },
+    Abandon,
+    Land,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{problem}")]
+pub struct Refusal {
+    pub problem: String,
+    pub remedy: String,
+}
+
+impl Turn<'_> {
+    pub(super) fn command(&mut self, command: Command) -> Result<(), Refusal> {
+        self.step.events.push(Event::Command { command: command.clone() });
+        let phase = self.run.phase;
+        match (command, self.run.decision()) {
+            (Command::Land, _) if phase == Phase::Done => self.land(),
+            (Command::Land, _) => return Err(self.refusal("has no verified change to land", "show")),
+            _ if phase.is_terminal() => return Err(self.refusal("has ended", "show")),
+            (Command::Abandon, _) => self.end(Reason::Abandoned, "abandoned by a person"),
+            (Command::Halt, _) if phase == Phase::Halted || self.run.is_stopping() => self.step.events.clear(),
+            (Command::Halt, _) if phase == Phase::PrOpen => return Err(self.refusal("is about to finish", "wait")),
+            (Command::Halt, _) => self.end(Reason::Halted, "halted by a person"),
+            (Command::Resume { caps }, _) if phase.is_paused() => self.resume(caps)?,
+            (Command::Resume { .. }, _) => return Err(self.refusal("is not paused", "wait")),
+            (Command::Approve, Some(Decision::Tests)) => self.answer_gate(true, None),
+            (Command::Reject { note }, Some(Decision::Tests)) => self.answer_gate(false, note),
+            (Command::Approve, Some(Decision::Start)) => {
+                self.run.starts_regardless = true;
+                self.resume(CapChanges::default())?;
+            }
+            (Command::Approve, Some(Decision::Exception)) => self.accept_findings(),
+            (Command::Approve | Command::Ship, Some(Decision::Ship)) => {
+                self.apply(Trigger::Ship);
+                self.step.effects.push(Effect::Publish);
+            }
+            (Command::Reject { note: None }, Some(_)) => self.end(Reason::Rejected, "rejected by a person"),
+            (Command::Reject { note: Some(note) }, Some(_)) => {
+                self.run.corrections.push(format!("A person rejected the change: {note}"));
+                self.run.attempt = Attempt::Due;
+                self.resume(CapChanges::default())?;
+            }
+            (Command::Ship, _) => return Err(self.refusal("is not waiting to be shipped", "show")),
+            (Command::Approve | Command::Reject { .. }, None) => {
+                return Err(self.refusal("has nothing that a person can approve or reject", "show"));
+            }
+        }
+        Ok(())
+    }
+
+    fn refusal(&self, problem: &str, next_command: &str) -> Refusal {
+        let (id, phase) = (&self.run.order.id, self.run.phase);
+        Refusal {
+            problem: format!("run {id} {problem} (its phase is {phase})"),
+            remedy: format!("ostler {next_command} {id}"),
+        }
+    }
+
+    fn resume(&mut self, changes: CapChanges) -> Result<(), Refusal> {
+        let run = &mut *self.run;
+        run.caps = run.caps.with(changes);
+        let (id, caps) = (&run.order.id, run.caps);
+        let raise = |problem: String, flag: String| {
+            Err(Refusal { problem: format!("run {id} {problem}"), remedy: format!("ostler resume {id} {flag}") })
+        };
+        if run.out_of_attempts() {
+            let used = text::count(run.attempts as usize, "attempt");
+            return raise(format!("has used {used}"), format!("--attempts {}", run.attempts + 1));
+        }
+        if run.spend.cost >= caps.usd {
+            return raise(format!("has spent {} of {}", run.spend.cost, caps.usd), "--max-usd TOTAL".into());
+        }
+        if caps.tokens.is_some_and(|cap| run.spend.tokens() >= cap) {
+            return raise(format!("has used {} tokens", run.spend.tokens()), "--max-tokens TOTAL".into());
+        }
+        if run.elapsed_ms >= caps.time_ms {
+            return raise(format!("has run for {}", text::duration(run.elapsed_ms)), "--max-time TOTAL".into());
+        }
+        self.apply(Trigger::Resume);
+        self.spawn();
+        Ok(())
+    }
+
+    fn answer_gate(&mut self, approved: bool, note: Option<String>) {
+        self.run.oracle_frozen = approved;
+        if approved {
+            self.run.oracle.iter_mut().for_each(|oracle| oracle.approved_by_person = true);
+            self.run.corrections.clear();
+            self.start_building(Trigger::OracleApproved);
+        } else {
+            self.run.oracle = None;
+            let note = note.unwrap_or_else(|| "no reason was given".into());
+            self.run.corrections.push(format!("A person rejected the tests: {note}"));
+            self.apply(Trigger::OracleRejected);
+        }
+        if self.run.link == Link::Idle {
+            self.respawn("the daemon restarted while the tests awaited approval");
+        } else if let Some(id) = self.stop_waiting() {
+            self.step.effects.push(Effect::Reply(Frame::reply(id, GateReply { approved })));
+        }
+    }
+
+    fn accept_findings(&mut self) {
+        self.run.exception = self.run.verdict.as_ref().and_then(|verdict| verdict.exception());
+        self.run.attempt = Attempt::Built;
+        self.run.corrections.clear();
+        self.apply(Trigger::ExceptionApproved);
+        self.step.effects.push(Effect::Verify);
+    }
+
+    pub(super) fn land(&mut self) {
+        if matches!(self.run.landing, Landing::NotAsked | Landing::Refused(_)) {
+            self.run.landing = Landing::Pending;
+            self.step.effects.push(Effect::Land);
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! What a harness's messages do to a run.
+
+use ostler_protocol::{
+    Brief, DeliveryKind, Frame, Gate, GateRequest, Hello, Inbound, Observation, Request, Scope, Severity, UnitEvent,
+    UnitOutcome, UnitResult,
+};
+
+use super::{Effect, Event, Link, Turn};
+use crate::lifecycle::{Phase, Trigger};
+use crate::run::{Attempt, Oracle, Reason, Tier};
+use crate::text;
+
+impl Turn<'_> {
+    pub(super) fn message(&mut self, message: Inbound) {
+        let now = self.now;
+        let Some(live) = self.live() else { return };
+        live.last_heard = now;
+        match message {
+            Inbound::Hello(hello) => self.greeted(hello),
+            Inbound::StartAck => live.started = true,
+            Inbound::InterruptAck | Inbound::InterruptRefused => {}
+            _ if !live.started => self.violation("a message came before unit/start was acknowledged"),
+            Inbound::Event(event) => self.event(event),
+            Inbound::Request { .. } if live.waiting.is_some() => self.violation("two requests at once"),
+            Inbound::Request { id, request } => self.request(id, request),
+            Inbound::Result(result) => self.result(result),
+        }
+    }
+
+    pub(super) fn violation(&mut self, detail: impl Into<String>) {
+        if self.run.link != Link::Idle {
+            self.end(Reason::ProtocolViolation, detail);
+        }
+    }
+
+    fn greeted(&mut self, hello: Hello) {
+        if hello.capabilities.delivery == DeliveryKind::Push {
+            self.end(Reason::HarnessFailed, "the harness delivers by push, and no agent may hold a forge credential");
+        } else if self.person_approves_tests() && !hello.capabilities.gates.contains(&Gate::Oracle) {
+            self.end(Reason::HarnessFailed, "this tier needs the oracle gate, which the harness lacks");
+        } else if let Some(live) = self.live() {
+            live.hello = Some(hello);
+            self.step.effects.push(Effect::SendOrder);
+        }
+    }
+
+    fn person_approves_tests(&self) -> bool {
+        self.run.order.tier != Tier::Auto && !self.run.order.quick
+    }
+
+    fn event(&mut self, event: UnitEvent) {
+        match event {
+            UnitEvent::Observed { observation } => {
+                let (phase, seen) = (self.run.phase, format!("{observation:?}"));
+                if self.observed(observation).is_none() {
+                    self.violation(format!("{seen} is out of order in phase {phase}"));
+                }
+            }
+            UnitEvent::Finding(finding) => {
+                self.run.review.push(finding.clone());
+                self.step.events.push(Event::Finding(finding));
+            }
+            UnitEvent::Log { line: text, .. } | UnitEvent::Artifact { reference: text, .. } => {
+                self.step.events.push(Event::Note { text });
+            }
+            UnitEvent::Error { detail, .. } => {
+                self.step.events.push(Event::Note { text: detail.clone() });
+                if let Some(live) = self.live() {
+                    live.last_error = Some(detail);
+                }
+            }
+            // Spend comes from the gateway. A metric only shows that the harness is alive.
+            UnitEvent::Metric(_) => {}
+        }
+    }
+
+    /// `None` means that the observation is illegal here.
+    fn observed(&mut self, observation: Observation) -> Option<()> {
+        let phase = self.run.phase;
+        let live = self.live().filter(|live| !live.empty_diff && !live.gate_due && live.waiting.is_none())?;
+        match (observation, phase) {
+            (Observation::Provisioned, Phase::Provisioning) => {
+                self.apply(Trigger::Provisioned);
+                if self.run.oracle_frozen {
+                    self.start_building(Trigger::OracleFrozen { gated: false });
+                }
+            }
+            (Observation::OracleFrozen { test_files, needs_approval }, Phase::Spec) => {
+                let commit = self.run.work.head.clone();
+                self.run.oracle =
+                    Some(Oracle { commit, files: test_files, summary: String::new(), approved_by_person: false });
+                if needs_approval || self.person_approves_tests() {
+                    self.live()?.gate_due = true;
+                } else {
+                    self.run.oracle_frozen = true;
+                    self.run.corrections.clear();
+                    self.start_building(Trigger::OracleFrozen { gated: false });
+                }
+            }
+            (Observation::BuildFinished, Phase::Building) => {
+                self.run.attempt = Attempt::Built;
+                self.run.corrections.clear();
+                self.apply(Trigger::BuildFinished);
+            }
+            (Observation::ChecksPassed, Phase::Checking) => {
+                self.run.review.clear();
+                self.apply(Trigger::ChecksPassed);
+            }
+            (Observation::ChecksFailed, Phase::Checking) => self.correct(Trigger::ChecksFailed),
+            (Observation::EmptyDiff, Phase::Checking) => live.empty_diff = true,
+            (Observation::ReviewFinished { round, unresolved_blockers, checks_green }, Phase::Reviewing)
+                if round == live.rounds + 1 =>
+            {
+                live.rounds = round;
+                self.reviewed(round, unresolved_blockers == 0 && checks_green);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn reviewed(&mut self, round: u32, clean: bool) {
+        if !clean {
+            let blockers =
+                self.run.review.iter().filter(|found| found.severity == Severity::Blocker && !found.resolved);
+            let describe = |found: &ostler_protocol::ReviewFinding| match &found.file {
+                Some(file) => format!("The reviewer blocked the change: {} ({file})", found.title),
+                None => format!("The reviewer blocked the change: {}", found.title),
+            };
+            self.run.corrections = blockers.map(describe).collect();
+            self.correct(Trigger::ReviewFinished { gate_met: false });
+        } else if self.run.order.quick {
+            self.apply(Trigger::ReviewFinished { gate_met: true });
+        } else {
+            let gate_met = round >= self.run.order.review_rounds;
+            self.run.reviewed = gate_met.then(|| self.run.work.head.clone());
+            self.apply(Trigger::ReviewFinished { gate_met });
+        }
+    }
+
+    /// Sends the work back for another attempt, if one is left.
+    pub(super) fn correct(&mut self, trigger: Trigger) {
+        self.run.attempt = Attempt::Due;
+        if self.run.out_of_attempts() {
+            let used = text::count(self.run.attempts as usize, "attempt");
+            let open = self.run.corrections.iter().take(5).filter_map(|correction| correction.lines().next());
+            let open: Vec<&str> = open.collect();
+            self.end(Reason::AttemptsExhausted, format!("still not right after {used}\n{}", open.join("\n")));
+        } else if trigger == Trigger::Rejected {
+            self.apply(trigger);
+            self.spawn();
+        } else {
+            self.start_building(trigger);
+        }
+    }
+
+    pub(super) fn start_building(&mut self, trigger: Trigger) {
+        self.apply(trigger);
+        if self.run.attempt == Attempt::Due {
+            self.run.attempt = Attempt::Open;
+            self.run.attempts += 1;
+            self.step.events.push(Event::Attempt { number: self.run.attempts });
+        }
+    }
+
+    fn request(&mut self, id: u64, request: Request) {
+        let phase = self.run.phase;
+        let Some(live) = self.live() else { return };
+        match (request, phase) {
+            (Request::Brief, Phase::Spec | Phase::Building) => {
+                let brief = Brief {
+                    work_due: self.run.attempt != Attempt::Built,
+                    corrections: self.run.corrections.clone(),
+                    frozen_files: self.run.oracle.iter().flat_map(|oracle| oracle.files.clone()).collect(),
+                };
+                self.step.effects.push(Effect::Reply(Frame::reply(id, brief)));
+            }
+            (Request::Prepare, Phase::Spec | Phase::Building) => {
+                live.waiting = Some(id);
+                self.step.effects.push(Effect::Prepare);
+            }
+            (Request::Check, Phase::Checking) if !live.empty_diff => {
+                live.waiting = Some(id);
+                self.step.effects.push(Effect::Verify);
+            }
+            (Request::Gate(GateRequest { test_files, summary, .. }), Phase::Spec) if live.gate_due => {
+                (live.waiting, live.gate_due) = (Some(id), false);
+                if let Some(oracle) = &mut self.run.oracle {
+                    (oracle.files, oracle.summary) = (test_files, summary);
+                }
+                self.apply(Trigger::OracleFrozen { gated: true });
+            }
+            (request, _) => self.violation(format!("{request:?} is out of order in phase {phase}")),
+        }
+    }
+
+    /// Restarts the clocks, and gives the id of the request to answer.
+    pub(super) fn stop_waiting(&mut self) -> Option<u64> {
+        let now = self.now;
+        let live = self.live()?;
+        live.last_heard = now;
+        live.waiting.take()
+    }
+
+    fn result(&mut self, result: UnitResult) {
+        let phase = self.run.phase;
+        let empty_diff = self.live().is_some_and(|live| live.empty_diff);
+        let delivered = result
+            .evidence
+            .is_some_and(|evidence| evidence.branch == self.run.branch() && evidence.head_sha == self.run.work.head);
+        match (result.outcome, result.failure) {
+            (UnitOutcome::Failed, Some(failure)) => {
+                let reason = match failure.scope {
+                    Scope::Agent => Reason::AgentFailed,
+                    Scope::Harness => Reason::HarnessFailed,
+                    Scope::Docker | Scope::Github | Scope::System => Reason::SystemError,
+                };
+                return self.end(reason, failure.detail);
+            }
+            (UnitOutcome::PrOpen, _) if phase == Phase::MergeCheck && delivered => {}
+            (UnitOutcome::NoChange, _) if empty_diff => {}
+            (outcome, _) => return self.violation(format!("result {outcome:?} does not fit the run in phase {phase}")),
+        }
+        self.run.link = Link::Delivered;
+        self.step.effects.push(Effect::Stop(None));
+    }
+}

@@ -1,0 +1,369 @@
+//! The supervisor: `(run, input, now) -> (run, events, effects)`.
+//!
+//! A driver commits the new state with the events, and then performs the effects. Each effect is safe to repeat, and
+//! [`Input::Restarted`] issues again whichever ones a dead driver may have left undone.
+
+mod commands;
+mod harness;
+mod results;
+#[cfg(test)]
+mod tests;
+
+pub use commands::{Command, Refusal};
+use ostler_protocol::{Frame, Hello, Inbound, ReviewFinding};
+use serde::{Deserialize, Serialize};
+
+use crate::lifecycle::{Phase, Trigger};
+use crate::money::Spend;
+use crate::run::{Landing, Reason, Run, Save, Unmet, Waiting};
+use crate::verdict::{Outcome, Verdict};
+use crate::{Millis, text};
+
+/// An agent can cause notes, so their number is bounded.
+const NOTES_MAX: usize = 30;
+
+#[derive(Debug, Clone)]
+pub enum Input {
+    /// The run is new.
+    Created,
+    /// There is room for the run.
+    Admitted,
+    Command(Command),
+    Message(Inbound),
+    Violation(String),
+    /// The work so far is safe in Ostler's repository.
+    Saved(Save),
+    /// The harness and every process of its own are gone, and its work is saved.
+    Exited,
+    /// Dependencies are in place, unless this holds the verdict that says why the checks cannot run.
+    Prepared(Option<Box<Verdict>>),
+    Verdict(Box<Verdict>),
+    Published(Result<(), String>),
+    Landed {
+        verdict: Option<Box<Verdict>>,
+        result: Result<String, Vec<Unmet>>,
+    },
+    /// The gateway is about to forward a request with this worst case.
+    Reserved(Spend),
+    Charged {
+        reserved: Spend,
+        charge: Charge,
+    },
+    Waiting(Option<Waiting>),
+    /// Something outside the harness keeps the run from going on, such as the gateway at a cap.
+    Interrupt(Reason, String),
+    /// Something that the user should know, which moves nothing.
+    Note(String),
+    Tick,
+    /// The previous driver died.
+    Restarted,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Effect {
+    /// Wait for room under the concurrency limit and the daily ceiling.
+    Admit,
+    /// Start a harness and send `initialize`. [`Input::Exited`] must follow sooner or later.
+    Spawn,
+    SendOrder,
+    Reply(Frame),
+    /// Send the request, if any, close the harness's input, and kill it after a grace.
+    Stop(Option<&'static str>),
+    Prepare,
+    Verify,
+    Publish,
+    Land,
+    /// Drop any admission, preparation or verification in flight.
+    Cancel,
+}
+
+/// A row for the operation log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "verb", rename_all = "snake_case")]
+pub enum Event {
+    Created { title: String },
+    Command { command: Command },
+    Phase { to: Phase, reason: Option<Reason>, detail: Option<String> },
+    Attempt { number: u32 },
+    Session { id: String, stage: String },
+    Saved(Save),
+    Verdict { outcome: Outcome, tree: Option<String>, summary: String },
+    Finding(ReviewFinding),
+    Waiting(Waiting),
+    Note { text: String },
+    Landed { commit: String },
+    LandRefused { unmet: Vec<Unmet> },
+}
+
+/// A row for the ledger.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Charge {
+    pub agent: String,
+    pub model: String,
+    pub spend: Spend,
+    pub estimated: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Step {
+    pub events: Vec<Event>,
+    pub charges: Vec<Charge>,
+    pub effects: Vec<Effect>,
+}
+
+/// The supervisor's view of the harness.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Link {
+    Idle,
+    Live(Box<Live>),
+    /// Draining: only saves and spend still count. The run moves once the harness has gone.
+    Stopping {
+        then: Ending,
+    },
+    /// The result is in. It is verified once the harness has gone.
+    Delivered,
+}
+
+/// What resets with each harness process.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Live {
+    hello: Option<Hello>,
+    started: bool,
+    /// The time up to which `elapsed_ms` is counted.
+    counted_to: Millis,
+    last_heard: Millis,
+    /// The request that the harness waits on. Both clocks stand still meanwhile.
+    waiting: Option<u64>,
+    gate_due: bool,
+    rounds: u32,
+    empty_diff: bool,
+    last_error: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    reason: Reason,
+    detail: String,
+}
+
+impl Reason {
+    fn trigger(self) -> Trigger {
+        use Reason::*;
+        match self {
+            UsdCap | TokenCap | TimeCap | DailyCap => Trigger::Interrupted,
+            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey => Trigger::Interrupted,
+            Tampering | AttemptsExhausted | ChecksUnrunnable | MergeConflict | ReviewMissing => Trigger::Stuck,
+            AwaitingShip => Trigger::Verified { awaits_ship: true },
+            PublishFailed => Trigger::Dirty,
+            Halted => Trigger::Halt,
+            Abandoned | Rejected | AgentFailed | HarnessFailed | ProtocolViolation | SystemError => Trigger::Fatal,
+        }
+    }
+}
+
+impl Run {
+    /// A refused command leaves the run as it was.
+    pub fn handle(&mut self, now: Millis, input: Input) -> Result<Step, Refusal> {
+        let mut next = self.clone();
+        let mut turn = Turn { run: &mut next, now, step: Step::default() };
+        if !matches!(input, Input::Restarted) {
+            turn.count_time();
+        }
+        turn.handle(input)?;
+        let step = turn.step;
+        *self = next;
+        Ok(step)
+    }
+
+    /// When the run next needs an [`Input::Tick`].
+    pub fn deadline(&self) -> Option<Millis> {
+        let live = self.on_the_clock()?;
+        let time_cap = live.counted_to.saturating_add(self.caps.time_ms.saturating_sub(self.elapsed_ms));
+        Some(time_cap.min(live.last_heard.saturating_add(self.caps.stall_ms)))
+    }
+
+    fn on_the_clock(&self) -> Option<&Live> {
+        match &self.link {
+            Link::Live(live) if live.waiting.is_none() && self.waiting.is_none() => Some(live),
+            _ => None,
+        }
+    }
+}
+
+/// The handling of one input.
+struct Turn<'a> {
+    run: &'a mut Run,
+    now: Millis,
+    step: Step,
+}
+
+impl Turn<'_> {
+    fn handle(&mut self, input: Input) -> Result<(), Refusal> {
+        match input {
+            Input::Created => self.step.effects.push(Effect::Admit),
+            Input::Admitted => {
+                if self.apply(Trigger::Start) {
+                    self.spawn();
+                }
+            }
+            Input::Command(command) => self.command(command)?,
+            Input::Message(message) => self.message(message),
+            Input::Violation(detail) => self.violation(detail),
+            Input::Exited => self.exited(),
+            Input::Prepared(unrunnable) => self.prepared(unrunnable),
+            Input::Verdict(verdict) => self.verdict(*verdict),
+            Input::Published(result) => self.published(result),
+            Input::Landed { verdict, result } => self.landed(verdict, result),
+            Input::Reserved(spend) => self.run.reserved = self.run.reserved.plus(spend),
+            Input::Charged { reserved, charge } => self.charge(reserved, charge),
+            Input::Waiting(waiting) => self.wait(waiting),
+            Input::Note(text) => self.note(text),
+            Input::Interrupt(reason, detail) => self.end(reason, detail),
+            Input::Tick => self.tick(),
+            Input::Restarted => self.restarted(),
+            Input::Saved(save) => self.saved(save),
+        }
+        Ok(())
+    }
+
+    fn live(&mut self) -> Option<&mut Live> {
+        match &mut self.run.link {
+            Link::Live(live) => Some(live),
+            _ => None,
+        }
+    }
+
+    fn count_time(&mut self) {
+        let now = self.now;
+        if let Some(live) = self.run.on_the_clock().filter(|live| live.started) {
+            self.run.elapsed_ms += now.saturating_sub(live.counted_to);
+        }
+        if let Some(live) = self.live() {
+            live.counted_to = now;
+        }
+    }
+
+    fn tick(&mut self) {
+        let Some(live) = self.run.on_the_clock() else { return };
+        let (caps, silence) = (self.run.caps, self.now.saturating_sub(live.last_heard));
+        if self.run.elapsed_ms >= caps.time_ms {
+            self.end(Reason::TimeCap, format!("the time cap of {} is used up", text::duration(caps.time_ms)));
+        } else if silence >= caps.stall_ms {
+            self.end(Reason::Stalled, format!("the agent did nothing for {}", text::duration(silence)));
+        }
+    }
+
+    fn charge(&mut self, reserved: Spend, charge: Charge) {
+        self.run.reserved = self.run.reserved.minus(reserved);
+        if charge.spend != Spend::default() {
+            self.run.spend = self.run.spend.plus(charge.spend);
+            self.run.estimated |= charge.estimated;
+            self.step.charges.push(charge);
+        }
+    }
+
+    fn wait(&mut self, waiting: Option<Waiting>) {
+        let waiting = waiting.filter(|_| self.run.phase == Phase::Queued || self.live().is_some());
+        let cause = |waiting: &Option<Waiting>| waiting.as_ref().map(|waiting| waiting.cause);
+        self.step
+            .events
+            .extend(waiting.clone().filter(|_| cause(&waiting) != cause(&self.run.waiting)).map(Event::Waiting));
+        self.run.waiting = waiting;
+        let now = self.now;
+        self.live().into_iter().for_each(|live| live.last_heard = now);
+    }
+
+    fn note(&mut self, text: String) {
+        if self.run.notes.len() < NOTES_MAX && !self.run.notes.contains(&text) {
+            self.run.notes.push(text.clone());
+            self.step.events.push(Event::Note { text });
+        }
+    }
+
+    fn spawn(&mut self) {
+        self.run.link = Link::Live(Box::new(Live { counted_to: self.now, last_heard: self.now, ..Live::default() }));
+        self.step.effects.push(Effect::Spawn);
+    }
+
+    fn apply(&mut self, trigger: Trigger) -> bool {
+        self.move_by(trigger, None)
+    }
+
+    fn move_by(&mut self, trigger: Trigger, ending: Option<Ending>) -> bool {
+        let Some(to) = self.run.phase.after(trigger) else { return false };
+        let (reason, detail) = ending.map(|ending| (ending.reason, ending.detail)).unzip();
+        self.step.events.push(Event::Phase { to, reason, detail: detail.clone() });
+        (self.run.phase, self.run.reason, self.run.detail) = (to, reason, detail);
+        self.run.waiting = None;
+        true
+    }
+
+    /// Pauses or fails the run, after stopping the harness if there is one. The first cause wins.
+    fn end(&mut self, reason: Reason, detail: impl Into<String>) {
+        let then = Ending { reason, detail: detail.into() };
+        match &self.run.link {
+            Link::Stopping { .. } if reason != Reason::Abandoned => return,
+            Link::Stopping { .. } | Link::Delivered => {}
+            Link::Live(live) => {
+                let can_halt = live.hello.as_ref().is_some_and(|hello| hello.capabilities.halt);
+                let request = match reason {
+                    Reason::Abandoned => Some(ostler_protocol::method::ABANDON),
+                    _ => can_halt.then_some(ostler_protocol::method::HALT),
+                };
+                self.step.effects.extend([Effect::Cancel, Effect::Stop(request)]);
+            }
+            Link::Idle => {
+                if self.move_by(reason.trigger(), Some(then)) {
+                    self.step.effects.push(Effect::Cancel);
+                }
+                return;
+            }
+        }
+        self.run.link = Link::Stopping { then };
+    }
+
+    fn exited(&mut self) {
+        match std::mem::replace(&mut self.run.link, Link::Idle) {
+            Link::Idle => {}
+            Link::Stopping { then } => self.end(then.reason, then.detail),
+            Link::Delivered => self.step.effects.push(Effect::Verify),
+            Link::Live(live) => {
+                let detail = live.last_error.unwrap_or_else(|| "the harness exited without a result".into());
+                self.end(if live.started { Reason::HarnessLost } else { Reason::HarnessFailed }, detail);
+            }
+        }
+    }
+
+    fn restarted(&mut self) {
+        let (spend, agent) = (self.run.reserved, self.run.order.agent.clone());
+        self.charge(spend, Charge { agent, model: "unknown".into(), spend, estimated: true });
+        self.run.waiting = None;
+        match (std::mem::replace(&mut self.run.link, Link::Idle), self.run.phase) {
+            (Link::Stopping { then }, _) => self.end(then.reason, then.detail),
+            // The question stays open, and its answer starts a new harness.
+            (_, Phase::AwaitingOracleApproval) => {}
+            (Link::Live(_), _) => self.respawn("the daemon restarted"),
+            (_, Phase::Queued) => self.step.effects.push(Effect::Admit),
+            (_, Phase::Checking | Phase::MergeCheck) => self.step.effects.push(Effect::Verify),
+            (_, Phase::PrOpen) => self.step.effects.push(Effect::Publish),
+            _ if self.run.landing == Landing::Pending => self.step.effects.push(Effect::Land),
+            _ => {}
+        }
+    }
+
+    /// Carries on with a new harness when the last one died with its daemon.
+    fn respawn(&mut self, why: &str) {
+        self.end(Reason::HarnessLost, why);
+        if self.apply(Trigger::Resume) {
+            self.spawn();
+        }
+    }
+
+    fn saved(&mut self, save: Save) {
+        if self.run.work != save {
+            self.run.work = save.clone();
+            self.step.events.push(Event::Saved(save));
+        }
+    }
+}

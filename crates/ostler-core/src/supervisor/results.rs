@@ -1,0 +1,107 @@
+//! What the results of Ostler's own work do to a run: verdicts, publishing and landing.
+
+use ostler_protocol::{Checked, Empty, Frame, Observation};
+
+use super::{Effect, Event, Link, Turn};
+use crate::lifecycle::{Phase, Trigger};
+use crate::run::{Attempt, Landing, Reason, Tier, Unmet};
+use crate::verdict::{Outcome, Verdict};
+
+impl Turn<'_> {
+    pub(super) fn prepared(&mut self, unrunnable: Option<Box<Verdict>>) {
+        if !matches!(self.run.phase, Phase::Spec | Phase::Building) {
+            return;
+        }
+        let Some(id) = self.stop_waiting() else { return };
+        match unrunnable {
+            None => self.step.effects.push(Effect::Reply(Frame::reply(id, Empty {}))),
+            Some(verdict) => {
+                self.end(Reason::ChecksUnrunnable, verdict.summary());
+                self.record(*verdict);
+            }
+        }
+    }
+
+    pub(super) fn verdict(&mut self, verdict: Verdict) {
+        let phase = self.run.phase;
+        if !matches!(phase, Phase::Checking | Phase::MergeCheck) || verdict.head != self.run.work.head {
+            return;
+        }
+        let asked_by = self.stop_waiting();
+        if asked_by.is_none() && self.run.link != Link::Idle {
+            return;
+        }
+        let (outcome, summary) = (verdict.outcome, verdict.summary());
+        if matches!(outcome, Outcome::Rejected | Outcome::Tampered | Outcome::MergeConflict) {
+            self.run.attempt = Attempt::Due;
+            self.run.corrections = verdict.open_findings().map(ToString::to_string).collect();
+        }
+        self.record(verdict);
+        match (outcome, asked_by, phase) {
+            (Outcome::Tampered, ..) => self.end(Reason::Tampering, summary),
+            (Outcome::Unrunnable, ..) => self.end(Reason::ChecksUnrunnable, summary),
+            (Outcome::MergeConflict, ..) => self.end(Reason::MergeConflict, summary),
+            (Outcome::Verified, Some(id), _) => self.tell(id, Observation::ChecksPassed),
+            (Outcome::Rejected, Some(id), _) => self.tell(id, Observation::ChecksFailed),
+            (Outcome::NoChange, Some(id), _) => self.tell(id, Observation::EmptyDiff),
+            (Outcome::NoChange, None, Phase::Checking) => {
+                self.apply(Trigger::EmptyDiff);
+            }
+            (_, None, Phase::Checking) => self.violation_of_claim("no change was claimed, and there is one"),
+            (Outcome::NoChange, None, _) => self.violation_of_claim("the base branch already holds this change"),
+            (Outcome::Rejected, None, _) => self.correct(Trigger::Rejected),
+            (Outcome::Verified, None, _) if self.run.order.tier == Tier::Ship => {
+                self.end(Reason::AwaitingShip, "the change is verified, and waits for a person to ship it");
+            }
+            (Outcome::Verified, None, _) => {
+                self.apply(Trigger::Verified { awaits_ship: false });
+                self.step.effects.push(Effect::Publish);
+            }
+        }
+    }
+
+    fn violation_of_claim(&mut self, detail: &str) {
+        self.end(Reason::HarnessFailed, detail);
+    }
+
+    fn tell(&mut self, id: u64, observation: Observation) {
+        self.step.effects.push(Effect::Reply(Frame::reply(id, Checked { observation })));
+    }
+
+    fn record(&mut self, verdict: Verdict) {
+        if self.run.verdict.as_ref() != Some(&verdict) {
+            let (outcome, tree) = (verdict.outcome, verdict.tree.clone());
+            self.step.events.push(Event::Verdict { outcome, tree, summary: verdict.summary() });
+            self.run.verdict = Some(verdict);
+        }
+    }
+
+    pub(super) fn published(&mut self, result: Result<(), String>) {
+        match result {
+            _ if self.run.phase != Phase::PrOpen => {}
+            Err(detail) => self.end(Reason::PublishFailed, detail),
+            Ok(()) => {
+                self.run.published = true;
+                self.apply(Trigger::Mergeable);
+                if self.run.order.land {
+                    self.land();
+                }
+            }
+        }
+    }
+
+    pub(super) fn landed(&mut self, verdict: Option<Box<Verdict>>, result: Result<String, Vec<Unmet>>) {
+        if self.run.landing != Landing::Pending {
+            return;
+        }
+        if let Some(verdict) = verdict {
+            self.record(*verdict);
+        }
+        let (event, landing) = match result {
+            Ok(commit) => (Event::Landed { commit: commit.clone() }, Landing::Landed(commit)),
+            Err(unmet) => (Event::LandRefused { unmet: unmet.clone() }, Landing::Refused(unmet)),
+        };
+        self.step.events.push(event);
+        self.run.landing = landing;
+    }
+}

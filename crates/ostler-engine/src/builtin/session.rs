@@ -1,0 +1,197 @@
+//! One agent process's record, and the gateway's reports about it.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ostler_core::money::Spend;
+use ostler_core::run::{Reason, WaitCause, Waiting};
+use ostler_core::supervisor::{Charge, Input};
+use ostler_core::text;
+use ostler_gateway::{Call, Ledger, Notice, Over, Policy};
+use ostler_record::{Event, Header, Kind, Status};
+use tokio::sync::watch;
+
+use crate::context::Context;
+use crate::driver::Driver;
+use crate::{Result, lock, now};
+
+/// Enough for any file that an agent reads. The start and the end of a longer payload are kept.
+const PAYLOAD_BYTES_MAX: usize = 256 << 10;
+/// Far more than a long session of real work prints. Past it, output is counted and not kept.
+const SESSION_BYTES_MAX: usize = 128 << 20;
+
+/// Why the gateway wants the agent stopped.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Alarm {
+    RateLimited { wait: Duration, detail: String },
+    KeyRefused(String),
+}
+
+pub(crate) struct Session {
+    id: String,
+    driver: Arc<Driver>,
+    context: Arc<Context>,
+    agent: String,
+    pub alarm: watch::Sender<Option<Alarm>>,
+    tally: Mutex<Tally>,
+}
+
+#[derive(Default)]
+struct Tally {
+    bytes: usize,
+    dropped: u64,
+    held_requests: u32,
+    was_active: bool,
+    last_failure: Option<(u16, String)>,
+}
+
+impl Session {
+    pub fn open(driver: &Arc<Driver>, context: &Arc<Context>, agent: &str, stage: &str) -> Result<Arc<Self>> {
+        let id = driver.engine.store.open_session(&driver.run().order.id, stage, now())?;
+        let (alarm, tally) = Default::default();
+        Ok(Arc::new(Self { id, driver: driver.clone(), context: context.clone(), agent: agent.into(), alarm, tally }))
+    }
+
+    pub fn policy(self: &Arc<Self>) -> Policy {
+        let config = &self.context.config;
+        Policy {
+            upstreams: self.context.upstreams.clone(),
+            prices: config.prices.clone(),
+            budget: self.driver.budget.clone(),
+            hosts: config.allow_hosts.clone(),
+            provider_tools: config.provider_tools,
+            ledger: self.clone(),
+        }
+    }
+
+    /// Redacts and stores events. A failure to store them never ends the agent's work.
+    pub fn record(&self, mut events: Vec<Event>) {
+        let mut tally = lock(&self.tally);
+        events.retain_mut(|event| {
+            if tally.bytes > SESSION_BYTES_MAX && event.header.kind != Kind::ModelCall {
+                tally.dropped += 1;
+                return false;
+            }
+            let name = text::first_line(&self.context.redact(&event.header.name), 100).unwrap_or_default();
+            (event.header.at, event.header.name, event.payload) =
+                (now(), name, shorten(self.context.verifier.redactor.redact(&event.payload)));
+            tally.bytes += event.payload.len() + 32;
+            true
+        });
+        if !events.is_empty() && self.driver.engine.store.append(&self.id, &events).is_err() {
+            tally.dropped += events.len() as u64;
+        }
+        self.driver.announce();
+    }
+
+    pub fn close(&self) -> Result<()> {
+        let (store, dropped) = (&self.driver.engine.store, lock(&self.tally).dropped);
+        if dropped > 0 {
+            let mut event =
+                Event::new(Kind::Custom, Status::Failure, "dropped", format!("{dropped} events were not kept"));
+            event.header.at = now();
+            store.append(&self.id, &[event])?;
+        }
+        Ok(store.close_sessions(&self.driver.run().order.id)?)
+    }
+
+    /// The provider's status and words, if the last model request failed.
+    pub fn last_failure(&self) -> Option<(u16, String)> {
+        lock(&self.tally).last_failure.clone()
+    }
+
+    /// Whether a model request has ended since the last call.
+    pub fn take_activity(&self) -> bool {
+        std::mem::take(&mut lock(&self.tally).was_active)
+    }
+
+    fn note(&self, note: String) {
+        self.driver.tell(Input::Note(self.context.redact(&note)));
+    }
+}
+
+fn shorten(payload: String) -> String {
+    if payload.len() <= PAYLOAD_BYTES_MAX {
+        return payload;
+    }
+    let (start, end) = (
+        payload.floor_char_boundary(PAYLOAD_BYTES_MAX / 2),
+        payload.ceil_char_boundary(payload.len() - PAYLOAD_BYTES_MAX / 2),
+    );
+    format!("{}\n[{} bytes cut]\n{}", &payload[..start], end - start, &payload[end..])
+}
+
+pub(crate) fn rate_limited(wait: Duration, detail: &str) -> Waiting {
+    let detail = format!("the provider asks for a pause of {}: {detail}", text::duration(wait.as_millis() as u64));
+    Waiting { cause: WaitCause::RateLimited, detail, until: Some(now() + wait.as_millis() as u64) }
+}
+
+impl Ledger for Session {
+    fn reserve(&self, worst: Spend) -> bool {
+        self.driver.feed(Input::Reserved(worst)).is_ok()
+    }
+
+    fn settle(&self, call: Call) {
+        let Call { reserved, spent, estimated, failure, .. } = call;
+        let model = text::first_line(&self.context.redact(&call.model), 100).unwrap_or_default();
+        self.driver.tell(Input::Charged {
+            reserved,
+            charge: Charge { agent: self.agent.clone(), model: model.clone(), spend: spent, estimated },
+        });
+        if spent.unpriced_tokens > 0 {
+            self.note(format!("The model {model} has no price, so its cost is unknown and the token cap applies. Give it one under [prices] in config.toml."));
+        }
+        let (status, payload) = match &failure {
+            Some((status, words)) => (Status::Failure, format!("{status}: {words}")),
+            None if estimated => (Status::Unresolved, "the reply was cut off, and is charged at its worst case".into()),
+            None => (Status::Success, format!("{} tokens in, {} out", spent.tokens_in, spent.tokens_out)),
+        };
+        let header = Header {
+            kind: Kind::ModelCall,
+            status,
+            name: model.clone(),
+            model: Some(model),
+            tokens_in: Some(spent.tokens_in),
+            tokens_out: Some(spent.tokens_out),
+            cost_micro_usd: spent.known_cost().map(|cost| cost.0),
+            duration_ms: Some(call.duration.as_millis() as u64),
+            ..Header::default()
+        };
+        self.record(vec![Event { header, payload }]);
+        if let Some((401, words)) = &failure {
+            self.alarm.send_replace(Some(Alarm::KeyRefused(words.clone())));
+        }
+        let mut tally = lock(&self.tally);
+        (tally.last_failure, tally.was_active) = (failure, true);
+    }
+
+    fn notice(&self, notice: Notice) {
+        match notice {
+            Notice::AtCap(over @ Over::Tokens { .. }) => self.driver.interrupt(Reason::TokenCap, over.to_string()),
+            Notice::AtCap(_) if self.driver.is_under_daily_limit() => {
+                self.driver.interrupt(
+                    Reason::DailyCap,
+                    "the next model request could pass the daily ceiling; wait, or raise `daily_usd` in config.toml",
+                );
+            }
+            Notice::AtCap(over) => self.driver.interrupt(Reason::UsdCap, over.to_string()),
+            Notice::RateLimited { wait, detail, held: false } => {
+                drop(self.alarm.send_replace(Some(Alarm::RateLimited { wait, detail })))
+            }
+            Notice::RateLimited { wait, detail, held: true } => {
+                lock(&self.tally).held_requests += 1;
+                self.driver.tell(Input::Waiting(Some(rate_limited(wait, &self.context.redact(&detail)))));
+            }
+            Notice::RateLimitLifted => {
+                let mut tally = lock(&self.tally);
+                tally.held_requests -= 1;
+                if tally.held_requests == 0 && self.alarm.borrow().is_none() {
+                    self.driver.tell(Input::Waiting(None));
+                }
+            }
+            Notice::HostRefused(host) => self.note(format!(
+                "The agent was refused {host}. To allow it, put this in config.toml: allow_hosts = [\"{host}\"]"
+            )),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The user's `config.toml`.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ostler_core::Millis;
+use ostler_core::money::MicroUsd;
+use ostler_core::run::Caps;
+use ostler_gateway::Prices;
+use ostler_verify::{Limits, Span, parse_toml};
+use serde::Deserialize;
+
+use crate::{Problem, Result};
+
+const DAILY_USD_DEFAULT: MicroUsd = MicroUsd(100_000_000);
+/// Agents mostly wait on their model, so this is well above the number of cores.
+const RUNS_MAX_DEFAULT: usize = 16;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    pub agent: Option<String>,
+    max_usd: Option<f64>,
+    max_tokens: Option<u64>,
+    max_time: Option<Span>,
+    daily_usd: Option<f64>,
+    max_runs: Option<std::num::NonZeroUsize>,
+    stall: Option<Span>,
+    /// Hosts that agents may reach.
+    pub allow_hosts: Vec<String>,
+    /// Hosts that a setup step may reach, beyond the public registries.
+    pub registries: Vec<String>,
+    pub provider_tools: bool,
+    pub sandbox: SandboxConfig,
+    pub agents: BTreeMap<String, AgentConfig>,
+    pub prices: Arc<Prices>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SandboxConfig {
+    pub read: Vec<PathBuf>,
+    pub env: Vec<String>,
+}
+
+#[derive(Debug, Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AgentConfig {
+    pub command: Option<String>,
+    pub model: Option<String>,
+}
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self> {
+        let name = file.display().to_string();
+        let config: Self = match std::fs::read(file) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(Self::default()),
+            read => {
+                parse_toml(&name, &read.map_err(|error| Problem::usage(format!("{name} cannot be read: {error}")))?)?
+            }
+        };
+        if let Some(model) = config.prices.invalid() {
+            return Err(Problem::usage(format!(
+                "{name}: the price of `{model}` must be dollars per million tokens, zero or more"
+            )));
+        }
+        amount(config.max_usd, "max_usd").and(amount(config.daily_usd, "daily_usd"))?;
+        Ok(config)
+    }
+
+    pub fn caps(&self) -> Caps {
+        let default = Caps::default();
+        Caps {
+            usd: self.max_usd.and_then(MicroUsd::from_usd).unwrap_or(default.usd),
+            tokens: self.max_tokens,
+            time_ms: self.max_time.map_or(default.time_ms, millis),
+            stall_ms: self.stall.map_or(default.stall_ms, millis),
+            ..default
+        }
+    }
+
+    pub fn daily_ceiling(&self) -> MicroUsd {
+        self.daily_usd.and_then(MicroUsd::from_usd).unwrap_or(DAILY_USD_DEFAULT)
+    }
+
+    pub fn runs_max(&self) -> usize {
+        self.max_runs.map_or(RUNS_MAX_DEFAULT, usize::from)
+    }
+}
+
+/// `caps`, lowered to a repository's limits.
+pub(crate) fn tighten(caps: Caps, limits: Limits) -> Result<Caps> {
+    Ok(Caps {
+        usd: amount(limits.max_usd, "max_usd")?.map_or(caps.usd, |limit| limit.min(caps.usd)),
+        tokens: caps.tokens.into_iter().chain(limits.max_tokens).min(),
+        time_ms: limits.max_time.map_or(caps.time_ms, |limit| millis(limit).min(caps.time_ms)),
+        ..caps
+    })
+}
+
+fn amount(usd: Option<f64>, key: &str) -> Result<Option<MicroUsd>> {
+    let invalid = || Problem::usage(format!("`{key}` must be an amount in dollars, zero or more"));
+    usd.map(|usd| MicroUsd::from_usd(usd).ok_or_else(invalid)).transpose()
+}
+
+fn millis(span: Span) -> Millis {
+    span.0.as_millis().try_into().unwrap_or(Millis::MAX)
+}

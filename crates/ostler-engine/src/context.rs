@@ -1,0 +1,167 @@
+//! Who asked, from where, and all that follows from it.
+
+use std::path::{Path, PathBuf};
+
+use ostler_gateway::Upstream;
+use ostler_git::{Identity, Mirror, UserRepo};
+use ostler_record::Redactor;
+use ostler_sandbox::{Environment, Host, Sandbox, Support, allowed_environment};
+use ostler_verify::{Project, Verifier};
+use serde::{Deserialize, Serialize};
+
+use crate::agent::AgentChoice;
+use crate::config::Config;
+use crate::{Engine, Problem, Result, lock};
+
+/// The process that gave a command. Its environment holds keys, so it has no `Debug`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Caller {
+    pub directory: PathBuf,
+    pub environment: Environment,
+    pub config_file: PathBuf,
+}
+
+impl Caller {
+    pub(crate) fn upstreams(&self) -> Result<Vec<Upstream>> {
+        Upstream::all_in(&self.environment).map_err(Problem::usage)
+    }
+}
+
+/// Where and how checks run. It is stored, and holds no credential.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub repo: UserRepo,
+    pub environment: Environment,
+    pub config_file: PathBuf,
+    pub identity: Identity,
+    pub excludes: String,
+    pub sandboxed: bool,
+    pub check: Option<String>,
+    pub holdout: Option<PathBuf>,
+    pub scope: Vec<String>,
+}
+
+/// The stored part of a run's request.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub site: Site,
+    pub agent: AgentChoice,
+    /// The folder that the user was in, relative to the top.
+    pub subfolder: PathBuf,
+    /// A digest of the accounts that the run began with, if it had any.
+    pub accounts: Option<String>,
+}
+
+/// All that driving one run takes.
+pub(crate) struct Context {
+    pub launch: Launch,
+    pub config: Config,
+    pub verifier: Verifier,
+    pub upstreams: Vec<Upstream>,
+}
+
+impl Site {
+    pub async fn of(caller: &Caller, sandboxed: bool) -> Result<Self> {
+        let repo = UserRepo::discover(&caller.directory, &caller.environment).await?;
+        let (identity, excludes) = repo.preferences().await?;
+        let (environment, config_file) = (allowed_environment(&caller.environment, &[]), caller.config_file.clone());
+        Ok(Self {
+            repo,
+            environment,
+            config_file,
+            identity,
+            excludes,
+            sandboxed,
+            check: None,
+            holdout: None,
+            scope: Vec::new(),
+        })
+    }
+}
+
+impl Engine {
+    pub(crate) async fn bubblewrap(&self, environment: &Environment) -> Result<Support> {
+        let program = Support::find(environment)?;
+        if let Some(known) = lock(&self.bubblewraps).iter().find(|known| known.program() == program) {
+            return Ok(known.clone());
+        }
+        let support = Support::probe(environment, &self.shared.scratch).await?;
+        lock(&self.bubblewraps).push(support.clone());
+        Ok(support)
+    }
+
+    /// `caller` supplies the secrets to redact, and the variables that the user lets through.
+    pub(crate) async fn verifier(&self, site: &Site, config: &Config, caller: &Caller) -> Result<Verifier> {
+        let bubblewrap = if site.sandboxed { Some(self.bubblewrap(&site.environment).await?) } else { None };
+        let mut environment = allowed_environment(&caller.environment, &config.sandbox.env);
+        environment.retain(|name, _| config.sandbox.env.contains(name));
+        environment.extend(site.environment.clone());
+        let home = environment.get("HOME").map(PathBuf::from).unwrap_or_default();
+        let expand = |path: &PathBuf| path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest));
+        let host = Host {
+            init: &self.program,
+            environment: &environment,
+            repository: &site.repo.worktree,
+            private: &[self.home.clone(), site.config_file.clone()],
+            readable: &config.sandbox.read.iter().map(expand).collect::<Vec<_>>(),
+        };
+        Ok(Verifier {
+            mirror: Mirror::open(&self.home.join("repos"), &site.repo)?,
+            repo: site.repo.clone(),
+            sandbox: Sandbox::new(&host, bubblewrap),
+            identity: site.identity.clone(),
+            excludes: site.excludes.clone(),
+            check: site.check.clone(),
+            registries: config.registries.clone(),
+            redactor: redactor(&caller.environment, &site.repo.worktree),
+            shared: self.shared.clone(),
+        })
+    }
+}
+
+impl Context {
+    /// The base branch as it is now.
+    pub async fn base_project(&self, branch: &str) -> Result<Project> {
+        Ok(self.verifier.project(&self.base_tip(branch).await?).await?)
+    }
+
+    pub async fn base_tip(&self, branch: &str) -> Result<String> {
+        let Verifier { repo, mirror, .. } = &self.verifier;
+        let gone = || {
+            Problem::refused(format!("the base branch `{branch}` no longer exists"))
+                .hint("Create it again to carry on.")
+        };
+        let tip = repo.branch_tip(branch).await?.ok_or_else(gone)?;
+        mirror.import_base(repo, &tip).await?;
+        Ok(tip)
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        ostler_core::text::plain(&self.verifier.redactor.redact(text))
+    }
+}
+
+/// Knows the values that the user's environment and the `.env` files of their checkout give to secret-looking names.
+fn redactor(environment: &Environment, worktree: &Path) -> Redactor {
+    let is_env_file = |name: &str| {
+        (name == ".env" || name.starts_with(".env."))
+            && !["example", "sample", "template", "dist"].iter().any(|end| name.ends_with(end))
+    };
+    let entries = std::fs::read_dir(worktree).into_iter().flatten().flatten();
+    let files = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_env_file));
+    let texts: Vec<String> =
+        files.filter_map(|file| ostler_sandbox::read_untrusted(&file.path(), 1 << 20).ok()).collect();
+    let assigned = texts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once('='));
+    let variables = environment.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(assigned);
+    let is_secret = |(name, value): &(&str, &str)| {
+        let mut words = name.trim().split(['_', ' ']).map(str::to_uppercase);
+        let is_place = ["_FILE", "_PATH", "_DIR", "_SOCK"].iter().any(|end| name.ends_with(end))
+            || Path::new(value).is_absolute() && Path::new(value).exists();
+        !is_place
+            && words.any(|word| {
+                ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "CREDENTIALS"].iter().any(|end| word.ends_with(end))
+                    || word == "PASS"
+            })
+    };
+    Redactor::new(variables.filter(is_secret).map(|(_, value)| value.trim().trim_matches(['"', '\''])))
+}

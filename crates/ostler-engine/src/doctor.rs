@@ -1,0 +1,111 @@
+//! Whether this machine and this repository are ready for a run.
+
+use ostler_agents::AGENTS;
+use ostler_sandbox::{Host, Sandbox, allowed_environment};
+use serde::{Deserialize, Serialize};
+
+use crate::agent::Available;
+use crate::config::Config;
+use crate::context::Site;
+use crate::{Caller, Engine, Problem, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Health {
+    Ok,
+    /// Some runs cannot start, or lack something.
+    Warning,
+    /// No run can start.
+    Failed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub name: String,
+    pub status: Health,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+fn diagnose(name: &str, when_wrong: Health, finding: Result<String>) -> Diagnosis {
+    match finding {
+        Ok(detail) => Diagnosis { name: name.into(), status: Health::Ok, detail, fix: None },
+        Err(problem) => Diagnosis { name: name.into(), status: when_wrong, detail: problem.message, fix: problem.hint },
+    }
+}
+
+impl Engine {
+    pub async fn doctor(&self, caller: &Caller) -> Vec<Diagnosis> {
+        let config = Config::load(&caller.config_file);
+        let file = caller.config_file.display();
+        let read =
+            if caller.config_file.exists() { file.to_string() } else { format!("defaults, since there is no {file}") };
+        let bubblewrap = self.bubblewrap(&caller.environment).await.map(|support| {
+            let overlays = if support.overlays {
+                "with overlays"
+            } else {
+                "with no overlays, so dependencies are copied for each sandbox"
+            };
+            format!("{}, {overlays}", support.program().display())
+        });
+        let mut found = vec![
+            diagnose("git", Health::Failed, git_version().await),
+            diagnose("sandbox", Health::Failed, bubblewrap),
+            diagnose("state", Health::Failed, Ok(self.home.display().to_string())),
+            diagnose("config", Health::Failed, config.as_ref().map(|_| read).map_err(Clone::clone)),
+        ];
+        let config = config.unwrap_or_default();
+        found.extend(self.diagnose_agents(caller, &config));
+        found.push(diagnose("checks", Health::Warning, self.describe_checks(caller, &config).await));
+        found
+    }
+
+    fn diagnose_agents(&self, caller: &Caller, config: &Config) -> Vec<Diagnosis> {
+        let environment = allowed_environment(&caller.environment, &[]);
+        let host = Host {
+            init: &self.program,
+            environment: &environment,
+            repository: &caller.directory,
+            private: &[],
+            readable: &[],
+        };
+        let sandbox = Sandbox::new(&host, None);
+        let diagnose_one = |agent: &&dyn ostler_agents::Agent| {
+            let ready = caller
+                .upstreams()
+                .and_then(|upstreams| Available { config, sandbox: &sandbox, upstreams: &upstreams }.can_start(*agent));
+            diagnose(
+                agent.name(),
+                Health::Warning,
+                ready.map(|()| sandbox.which(agent.name()).unwrap_or_default().display().to_string()),
+            )
+        };
+        AGENTS.iter().map(diagnose_one).collect()
+    }
+
+    async fn describe_checks(&self, caller: &Caller, config: &Config) -> Result<String> {
+        let site = Site::of(caller, false).await?;
+        let head =
+            site.repo.resolve("HEAD").await?.ok_or_else(|| Problem::usage("this repository has no commit yet"))?;
+        let verifier = self.verifier(&site, config, caller).await?;
+        verifier.mirror.import_base(&site.repo, &head).await?;
+        let project = verifier.project(&head).await?;
+        let commands: Vec<String> = project.checks.iter().map(|check| format!("`{}`", check.run)).collect();
+        let setup = project.setup.map(|setup| format!(", after `{setup}`")).unwrap_or_default();
+        Ok(format!(
+            "{}{setup} ({})",
+            commands.join(", "),
+            if project.checks_detected { "detected" } else { "from ostler.toml" }
+        ))
+    }
+}
+
+pub(crate) async fn git_version() -> Result<String> {
+    let (version, (least_major, least_minor)) = (ostler_git::version().await?, ostler_git::VERSION_MIN);
+    let found = format!("{}.{}", version.0, version.1);
+    match version >= ostler_git::VERSION_MIN {
+        true => Ok(found),
+        false => Err(Problem::refused(format!("git {found} is too old"))
+            .hint(format!("Install git {least_major}.{least_minor} or later."))),
+    }
+}

@@ -1,0 +1,167 @@
+//! Performs the supervisor's effects. Slow ones run as tasks, and come back as inputs.
+
+use std::sync::Arc;
+
+use ostler_core::run::{Reason, Run};
+use ostler_core::supervisor::{Effect, Input};
+use ostler_core::verdict::{Finding, FindingKind, Outcome, Verdict};
+use ostler_verify::{Oracle, Request};
+
+use super::{Driver, State, limits};
+use crate::admission::Applicant;
+use crate::context::Context;
+use crate::land::unmet;
+use crate::{Problem, Result, lock};
+
+impl Driver {
+    pub(super) fn perform(self: &Arc<Self>, state: &mut State, effect: Effect) {
+        let driver = self.clone();
+        state.jobs.retain(|job| !job.is_finished());
+        match effect {
+            Effect::Admit => state.jobs.push(self.start(async move {
+                // A refusal here comes again when the harness starts, where it can pause the run.
+                let _ = async { driver.admit(&*driver.context().await?).await }.await;
+                Input::Admitted
+            })),
+            Effect::Spawn => state.link = Some(self.spawn_harness()),
+            Effect::SendOrder => state.link.iter().for_each(|link| link.send_order()),
+            Effect::Reply(frame) => state.link.iter().for_each(|link| link.send(&frame)),
+            Effect::Stop(request) => state.link.take().into_iter().for_each(|link| link.stop(request)),
+            Effect::Cancel => state.jobs.drain(..).for_each(|job| job.abort()),
+            Effect::Prepare => state.jobs.push(self.start(async move {
+                let unrunnable = driver.prepare().await.unwrap_or_else(|problem| Some(driver.unrunnable(&problem)));
+                Input::Prepared(unrunnable.map(Box::new))
+            })),
+            Effect::Verify => state.jobs.push(self.start(async move {
+                Input::Verdict(Box::new(driver.verify().await.unwrap_or_else(|problem| driver.unrunnable(&problem))))
+            })),
+            // These two change the user's repository, and are never cut short.
+            Effect::Publish => {
+                drop(self.start(async move {
+                    Input::Published(driver.publish().await.map_err(|problem| problem.in_full()))
+                }))
+            }
+            Effect::Land => drop(self.start(async move {
+                let landed = async { driver.land(&*driver.context().await?).await }.await;
+                let (verdict, result) = landed.unwrap_or_else(|problem| {
+                    let again = Some(format!("ostler land {}", driver.run().order.id));
+                    (
+                        None,
+                        Err(vec![unmet(
+                            "landing",
+                            problem.message,
+                            problem.hint.as_deref().unwrap_or("Land again."),
+                            again,
+                        )]),
+                    )
+                });
+                Input::Landed { verdict: verdict.map(Box::new), result }
+            })),
+        }
+    }
+
+    fn start(self: &Arc<Self>, job: impl Future<Output = Input> + Send + 'static) -> tokio::task::AbortHandle {
+        let driver = self.clone();
+        tokio::spawn(async move { driver.tell(job.await) }).abort_handle()
+    }
+
+    /// Returns once the run holds a permit.
+    pub(super) async fn admit(self: &Arc<Self>, context: &Context) -> std::result::Result<(), Problem> {
+        if lock(&self.state).permit.is_some() {
+            return Ok(());
+        }
+        let run = self.run();
+        let can_spend = !context.upstreams.is_empty();
+        let applicant = Applicant {
+            config: &context.config,
+            budget: &self.budget,
+            limits: limits(&run),
+            spent: run.spend.cost,
+            can_spend,
+        };
+        let permit = self.engine.admit(&applicant, |waiting| self.tell(Input::Waiting(Some(waiting)))).await?;
+        lock(&self.state).permit = Some(permit);
+        self.feed(Input::Waiting(None))
+    }
+
+    /// The base's checks run before anything is spent the first time, and alongside the agent from then on.
+    async fn prepare(self: &Arc<Self>) -> Result<Option<Verdict>> {
+        let (run, context) = (self.run(), self.context().await?);
+        let (project, verifier) = (context.base_project(&run.order.base_branch).await?, &context.verifier);
+        let setting = format!(
+            "{:?}",
+            (&project.checks, &project.setup, verifier.sandbox.fingerprint(), verifier.sandbox.is_isolated())
+        );
+        let has_started = verifier.mirror.root().join(format!("started-{}", ostler_git::digest(setting)));
+        let is_first = !has_started.exists() && !run.starts_regardless;
+        self.set_step(Some(if is_first { "trying the checks on the base" } else { "installing dependencies" }.into()));
+        let unrunnable = verifier.prepare(&project, is_first).await?;
+        self.set_step(None);
+        if unrunnable.is_none() && is_first {
+            std::fs::write(has_started, "")?;
+        } else if unrunnable.is_none() {
+            let overlap = tokio::spawn(async move { context.verifier.prepare(&project, true).await });
+            lock(&self.state).jobs.push(overlap.abort_handle());
+        }
+        Ok(unrunnable)
+    }
+
+    async fn verify(&self) -> Result<Verdict> {
+        let (run, context) = (self.run(), self.context().await?);
+        self.verify_on(&context, &run, &context.base_tip(&run.order.base_branch).await?).await
+    }
+
+    pub(crate) async fn verify_on(&self, context: &Context, run: &Run, tip: &str) -> Result<Verdict> {
+        let (order, site) = (&run.order, &context.launch.site);
+        let still_holds = |verdict: &&Verdict| {
+            matches!(verdict.outcome, Outcome::Verified | Outcome::NoChange)
+                && verdict.base == tip
+                && verdict.head == run.work.head
+        };
+        if let Some(verdict) = run.verdict.as_ref().filter(still_holds) {
+            return Ok(verdict.clone());
+        }
+        let oracle = run.oracle.as_ref().map(|oracle| Oracle {
+            commit: &oracle.commit,
+            files: &oracle.files,
+            approved: oracle.approved_by_person,
+        });
+        let request = Request {
+            base: tip,
+            origin: &order.base,
+            start: &order.start,
+            head: &run.work.head,
+            merge_message: &ostler_core::text::subject(&format!("Merge {}: {}", run.branch(), order.title))
+                .unwrap_or_default(),
+            oracle,
+            holdout: site.holdout.as_deref(),
+            scope: &site.scope,
+            exception: run.exception.as_ref(),
+            known_failures: &self.engine.store.known_failures(&order.repo)?,
+        };
+        self.set_step(Some("running the checks in a fresh sandbox".into()));
+        let verdict = context.verifier.verify(&request).await;
+        self.set_step(None);
+        Ok(verdict?)
+    }
+
+    /// A failure of Ostler's own pauses the run, and loses nothing.
+    fn unrunnable(&self, problem: &Problem) -> Verdict {
+        let run = self.run();
+        let findings = vec![Finding::new(FindingKind::Unrunnable, "the verifier", problem.in_full())];
+        Verdict { findings, ..Verdict::new(Outcome::Unrunnable, &run.order.base, &run.work.head, run.order.sandboxed) }
+    }
+
+    async fn publish(&self) -> Result<()> {
+        let (run, context) = (self.run(), self.context().await?);
+        Ok(context
+            .verifier
+            .repo
+            .create_branch(&run.branch(), &run.work.head, &context.verifier.mirror, &run.order.base)
+            .await?)
+    }
+
+    pub(crate) fn interrupt(self: &Arc<Self>, reason: Reason, detail: impl Into<String>) {
+        self.tell(Input::Interrupt(reason, detail.into()));
+    }
+}

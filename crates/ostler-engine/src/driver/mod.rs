@@ -1,0 +1,194 @@
+//! The thin layer around the supervisor: it commits each step, and then performs the step's effects.
+
+mod effects;
+mod link;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ostler_core::run::Run;
+use ostler_core::supervisor::{Command, Input};
+use ostler_gateway::{Budget, Limits, Upstream};
+use ostler_sandbox::allowed_environment;
+use tokio::sync::watch;
+use tokio::task::AbortHandle;
+
+pub(crate) use self::link::Wire;
+use crate::admission::Permit;
+use crate::config::Config;
+use crate::context::Context;
+use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
+
+pub(crate) struct Driver {
+    pub engine: Arc<Engine>,
+    pub budget: Arc<Budget>,
+    state: Mutex<State>,
+    context: Mutex<Option<Arc<Context>>>,
+    /// What the run is doing now. Sending on it also announces any other change.
+    step: watch::Sender<Option<String>>,
+}
+
+struct State {
+    run: Run,
+    link: Option<link::Link>,
+    permit: Option<Permit>,
+    /// Admission, preparation and verification in flight.
+    jobs: Vec<AbortHandle>,
+    timer: Option<AbortHandle>,
+}
+
+impl Engine {
+    pub(crate) fn driver(self: &Arc<Self>, id: &str) -> Result<Arc<Driver>> {
+        let mut drivers = lock(&self.drivers);
+        if let Some(driver) = drivers.get(id).and_then(std::sync::Weak::upgrade) {
+            return Ok(driver);
+        }
+        let run = self.store.run(id)?.ok_or_else(|| Problem::usage(format!("there is no run `{id}`")))?;
+        let driver = Arc::new(Driver {
+            engine: self.clone(),
+            // Requests that a dead daemon left in flight are about to be charged.
+            budget: Arc::new(Budget::new(limits(&run), run.spend.plus(run.reserved))),
+            state: Mutex::new(State { run, link: None, permit: None, jobs: Vec::new(), timer: None }),
+            context: Mutex::default(),
+            step: watch::Sender::new(None),
+        });
+        drivers.retain(|_, driver| driver.strong_count() > 0);
+        drivers.insert(id.into(), Arc::downgrade(&driver));
+        Ok(driver)
+    }
+}
+
+fn limits(run: &Run) -> Limits {
+    Limits { usd: run.caps.usd, tokens: run.caps.tokens }
+}
+
+impl Driver {
+    pub fn run(&self) -> Run {
+        lock(&self.state).run.clone()
+    }
+
+    pub fn view(&self) -> Result<RunView> {
+        let step = self.step.borrow().clone();
+        self.engine.view(self.run(), step)
+    }
+
+    /// Nothing is performed unless it was committed first.
+    pub fn feed(self: &Arc<Self>, input: Input) -> Result<()> {
+        let mut state = lock(&self.state);
+        let (mut run, now) = (state.run.clone(), now());
+        let actor = if matches!(input, Input::Command(_)) { "person" } else { "ostler" };
+        let step = run.handle(now, input)?;
+        if run != state.run || !step.events.is_empty() {
+            self.engine.store.commit(&run, &step, actor, now)?;
+        }
+        state.run = run;
+        step.effects.into_iter().for_each(|effect| self.perform(&mut state, effect));
+        self.set_timer(&mut state, now);
+        if state.run.phase.is_terminal() || state.run.phase.is_paused() {
+            state.jobs.drain(..).for_each(|job| job.abort());
+            state.permit = None;
+        }
+        if state.run.phase.is_terminal() {
+            lock(&self.engine.callers).remove(&state.run.order.id);
+        }
+        self.announce();
+        Ok(())
+    }
+
+    /// For inputs whose sender can do nothing about a failure.
+    pub fn tell(self: &Arc<Self>, input: Input) {
+        if let Err(problem) = self.feed(input) {
+            eprintln!("run {}: {problem}", self.run().order.id);
+        }
+    }
+
+    fn set_timer(self: &Arc<Self>, state: &mut State, now: u64) {
+        let timer = state.run.deadline().map(|deadline| {
+            let driver = self.clone();
+            let tick = async move {
+                tokio::time::sleep(Duration::from_millis(deadline.saturating_sub(now) + 1)).await;
+                driver.tell(Input::Tick);
+            };
+            tokio::spawn(tick).abort_handle()
+        });
+        std::mem::replace(&mut state.timer, timer).into_iter().for_each(|earlier| earlier.abort());
+    }
+
+    pub fn set_step(&self, step: Option<String>) {
+        self.step.send_replace(step);
+    }
+
+    pub fn announce(&self) {
+        self.step.send_modify(|_| {});
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Option<String>> {
+        self.step.subscribe()
+    }
+
+    pub async fn settled(&self) {
+        let mut changes = self.changes();
+        while !self.run().is_settled() && changes.changed().await.is_ok() {}
+    }
+
+    pub fn is_under_daily_limit(&self) -> bool {
+        lock(&self.state).permit.as_ref().is_some_and(|permit| permit.is_clipped)
+    }
+
+    pub fn set_context(&self, context: Context) -> Arc<Context> {
+        lock(&self.context).insert(Arc::new(context)).clone()
+    }
+
+    pub async fn context(&self) -> Result<Arc<Context>> {
+        if let Some(context) = lock(&self.context).clone() {
+            return Ok(context);
+        }
+        let id = self.run().order.id;
+        let (launch, caller) = (self.engine.launch(&id)?, lock(&self.engine.callers).get(&id).cloned());
+        let config = Config::load(&launch.site.config_file)?;
+        let verifier = self.engine.verifier(&launch.site, &config, &caller.clone().unwrap_or_default()).await?;
+        let upstreams = caller
+            .as_ref()
+            .map(Caller::upstreams)
+            .transpose()?
+            .filter(|_| launch.accounts.is_some())
+            .unwrap_or_default();
+        let context = Context { launch, config, verifier, upstreams };
+        // After a restart the keys may arrive at any moment, and a context without them must not outlast that.
+        Ok(if caller.is_some() { self.set_context(context) } else { Arc::new(context) })
+    }
+
+    pub fn remember(&self, caller: Caller) {
+        lock(&self.engine.callers).insert(self.run().order.id, caller);
+        *lock(&self.context) = None;
+    }
+
+    /// Takes from the giver of a command what the run needs. `resume` also brings a new PATH and new keys, because
+    /// fixing one of those is a usual reason for a pause.
+    pub async fn meet(&self, caller: Caller, command: &Command) -> Result<()> {
+        let run = self.run();
+        let (id, mut launch) = (&run.order.id, self.engine.launch(&run.order.id)?);
+        let is_resume = matches!(command, Command::Resume { .. }) && run.phase.is_paused();
+        let is_known = lock(&self.engine.callers).contains_key(id);
+        if is_known && !is_resume || matches!(command, Command::Halt | Command::Abandon) {
+            return Ok(());
+        }
+        let accounts = Upstream::digest(&caller.upstreams()?);
+        let lacks_keys = launch.accounts.is_some() && accounts.is_none();
+        if is_resume {
+            if lacks_keys && !is_known {
+                return Err(Problem::usage(format!("run {id} needs its API key, and none is set"))
+                    .hint("Export the key, and resume again."));
+            }
+            Config::load(&launch.site.config_file)?;
+            launch.site.environment = allowed_environment(&caller.environment, &[]);
+            launch.accounts = accounts.or(launch.accounts);
+            self.engine.store.set_launch(id, &serde_json::to_string(&launch)?)?;
+            *lock(&self.context) = None;
+        }
+        if !lacks_keys {
+            self.remember(caller);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! The operations that every door calls, and the machinery behind them: the run driver, the built-in harness,
+//! recovery and landing.
+//!
+//! This crate knows neither HTTP nor terminals.
+
+mod admission;
+mod agent;
+mod builtin;
+mod check;
+mod config;
+mod context;
+mod doctor;
+mod driver;
+mod land;
+mod log;
+mod problem;
+mod recovery;
+mod runs;
+mod save;
+mod submit;
+mod view;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::SystemTime;
+
+pub use check::CheckRequest;
+pub use context::Caller;
+pub use doctor::{Diagnosis, Health};
+pub use log::{Cursor, LogEntry, LogPage};
+use ostler_core::Millis;
+use ostler_sandbox::Support;
+use ostler_store::Store;
+pub use problem::{Problem, ProblemKind};
+pub use submit::{RunRequest, TASK_BYTES_MAX};
+pub use view::{Question, RunView};
+
+pub type Result<T> = std::result::Result<T, Problem>;
+
+pub struct Engine {
+    home: PathBuf,
+    /// Ostler's own binary.
+    program: PathBuf,
+    store: Store,
+    shared: Arc<ostler_verify::Shared>,
+    admission: admission::Admission,
+    /// A run has a driver for as long as anything holds it.
+    drivers: Mutex<HashMap<String, Weak<driver::Driver>>>,
+    /// The environment that each unfinished run was asked for in. It holds keys, and so is never written down.
+    callers: Mutex<HashMap<String, Caller>>,
+    bubblewraps: Mutex<Vec<Support>>,
+}
+
+impl Engine {
+    /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
+    pub async fn start(home: &Path, program: &Path) -> Result<Arc<Self>> {
+        let (admission, drivers, callers, bubblewraps) = Default::default();
+        let (home, program) = (home.canonicalize()?, program.into());
+        let store = Store::open(&home.join("ostler.db"))?;
+        let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
+        let engine = Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps });
+        engine.recover().await?;
+        Ok(engine)
+    }
+}
+
+fn now() -> Millis {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

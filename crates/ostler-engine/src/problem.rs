@@ -1,0 +1,100 @@
+//! Why an operation did not happen, and what to try. Every hint for a part's error is added here.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProblemKind {
+    /// Wrong usage or bad configuration.
+    Usage,
+    Refused,
+    Internal,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub kind: ProblemKind,
+    pub message: String,
+    pub hint: Option<String>,
+}
+
+impl Problem {
+    pub fn usage(message: impl ToString) -> Self {
+        Self { kind: ProblemKind::Usage, message: message.to_string(), hint: None }
+    }
+
+    pub fn refused(message: impl ToString) -> Self {
+        Self { kind: ProblemKind::Refused, ..Self::usage(message) }
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self { kind: ProblemKind::Internal, ..Self::usage(message) }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// The message and the hint as one text.
+    pub fn in_full(&self) -> String {
+        self.hint.iter().fold(self.message.clone(), |message, hint| format!("{message}\n{hint}"))
+    }
+}
+
+impl From<ostler_git::Error> for Problem {
+    fn from(error: ostler_git::Error) -> Self {
+        match error {
+            ostler_git::Error::NotARepository(_) => {
+                Self::usage(error).hint("Change to your project's folder, or run `git init` and commit.")
+            }
+            _ => Self::internal(error),
+        }
+    }
+}
+
+impl From<ostler_sandbox::Error> for Problem {
+    fn from(error: ostler_sandbox::Error) -> Self {
+        match &error {
+            ostler_sandbox::Error::Unavailable { fix, .. } => Self::refused(&error).hint(format!(
+                "To fix it, {fix}. `--no-sandbox` runs without one, and the agent can then reach all that you can."
+            )),
+            ostler_sandbox::Error::Io(_) => Self::internal(error),
+        }
+    }
+}
+
+impl From<ostler_verify::Error> for Problem {
+    fn from(error: ostler_verify::Error) -> Self {
+        use ostler_verify::Error;
+        match error {
+            Error::Git(error) => error.into(),
+            Error::Sandbox(error) => error.into(),
+            Error::Io(_) => Self::internal(error),
+            Error::Settings(_) => Self::usage(error),
+            Error::NoChecks => Self::usage(error).hint(
+                "Name the test command with `--check \"COMMAND\"`, or commit an ostler.toml with a [checks] table.",
+            ),
+            Error::Submodule(_) => Self::refused(error).hint("Run `git submodule update --init --recursive`."),
+            Error::Setup { .. } => Self::refused(error),
+        }
+    }
+}
+
+impl From<ostler_core::supervisor::Refusal> for Problem {
+    fn from(refusal: ostler_core::supervisor::Refusal) -> Self {
+        Self::refused(refusal.problem).hint(format!("Try `{}`.", refusal.remedy))
+    }
+}
+
+macro_rules! internal {
+    ($($error:ty),*) => {$(
+        impl From<$error> for Problem {
+            fn from(error: $error) -> Self {
+                Self::internal(error)
+            }
+        }
+    )*};
+}
+
+internal!(ostler_store::Error, std::io::Error, serde_json::Error);

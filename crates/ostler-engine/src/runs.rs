@@ -1,0 +1,69 @@
+//! Finding runs, looking at them, and commanding them.
+
+use std::sync::Arc;
+
+use ostler_core::supervisor::{Command, Input};
+use ostler_git::{Mirror, UserRepo};
+
+use crate::context::Launch;
+use crate::{Caller, Engine, Problem, Result, RunView};
+
+impl Engine {
+    /// The id that `prefix` stands for, or with none, the latest run in the caller's repository.
+    pub async fn resolve(&self, prefix: Option<&str>, caller: &Caller) -> Result<String> {
+        let Some(prefix) = prefix else {
+            let latest = self.store.runs(Some(&repo_of(caller).await?), 1)?.pop().map(|run| run.order.id);
+            return latest.ok_or_else(|| {
+                Problem::usage("this repository has no run yet").hint("Start one with `ostler run \"TASK\"`.")
+            });
+        };
+        let prefix = prefix.strip_prefix("ostler/").unwrap_or(prefix);
+        match &self.store.ids_starting_with(prefix)?[..] {
+            [id] if !prefix.is_empty() => Ok(id.clone()),
+            [] | [_] => Err(Problem::usage(format!("no run has an id that starts with `{prefix}`"))
+                .hint("`ostler list --all` shows the runs.")),
+            several => Err(Problem::usage(format!("`{prefix}` could mean any of {}", several.join(", ")))),
+        }
+    }
+
+    /// Newest first. Outside a repository, or with no caller, it lists the runs of all.
+    pub async fn list(&self, caller: Option<&Caller>, limit: u32) -> Result<Vec<RunView>> {
+        let repo = match caller {
+            Some(caller) => repo_of(caller).await.ok(),
+            None => None,
+        };
+        self.store.runs(repo.as_deref(), limit)?.into_iter().map(|run| self.view(run, None)).collect()
+    }
+
+    pub fn show(self: &Arc<Self>, id: &str) -> Result<RunView> {
+        self.driver(id)?.view()
+    }
+
+    pub async fn command(self: &Arc<Self>, id: &str, command: Command, caller: Caller) -> Result<RunView> {
+        let driver = self.driver(id)?;
+        driver.meet(caller, &command).await?;
+        driver.feed(Input::Command(command))?;
+        driver.view()
+    }
+
+    /// The run's work so far as a patch, uncommitted files included.
+    pub async fn diff(self: &Arc<Self>, id: &str, stat: bool) -> Result<Vec<u8>> {
+        let run = self.driver(id)?.run();
+        let mirror = Mirror::open(&self.home.join("repos"), &self.launch(id)?.site.repo)?;
+        let work = run.work.draft.as_ref().unwrap_or(&run.work.head);
+        // After the agent has merged a newer base, that base's changes are not its work.
+        let newer_base = match &run.verdict {
+            Some(verdict) => mirror.merge_base(&verdict.base, work).await?.filter(|base| *base != run.order.base),
+            None => None,
+        };
+        Ok(mirror.diff(newer_base.as_ref().unwrap_or(&run.order.start), work, stat).await?)
+    }
+
+    pub(crate) fn launch(&self, id: &str) -> Result<Launch> {
+        Ok(serde_json::from_str(&self.store.launch(id)?)?)
+    }
+}
+
+async fn repo_of(caller: &Caller) -> Result<String> {
+    Ok(UserRepo::discover(&caller.directory, &caller.environment).await?.git_dir.display().to_string())
+}

@@ -1,0 +1,218 @@
+//! Starts a run, after checking all that can be checked before anything is spent.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ostler_core::run::{CapChanges, Order, Run, Tier};
+use ostler_core::supervisor::Input;
+use ostler_core::text;
+use ostler_gateway::Upstream;
+use ostler_store::Intent;
+use ostler_verify::{Project, Verifier, compile_globs};
+use serde::{Deserialize, Serialize};
+
+use crate::agent::{AgentChoice, Available};
+use crate::config::{self, Config};
+use crate::context::{Context, Launch, Site};
+use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
+
+/// Far more than any model's context holds.
+pub const TASK_BYTES_MAX: usize = 8 << 20;
+
+/// Tests are text. A folder past this was named by mistake.
+const HOLDOUT_BYTES_MAX: u64 = 256 << 20;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunRequest {
+    pub caller: Caller,
+    pub task: String,
+    pub agent: Option<String>,
+    pub agent_command: Option<String>,
+    pub model: Option<String>,
+    pub tier: Tier,
+    pub quick: bool,
+    pub rounds: Option<u32>,
+    pub caps: CapChanges,
+    pub include_dirty: bool,
+    pub check: Option<String>,
+    pub holdout: Option<PathBuf>,
+    pub scope: Vec<String>,
+    pub base: Option<String>,
+    pub land: bool,
+    pub no_sandbox: bool,
+}
+
+impl Engine {
+    pub async fn submit(self: &Arc<Self>, request: RunRequest) -> Result<RunView> {
+        let caller = &request.caller;
+        let title = title_of(&request.task)?;
+        let config = Config::load(&caller.config_file)?;
+        compile_globs(&request.scope)?;
+        let mut site = Site::of(caller, !request.no_sandbox).await?;
+        (site.check, site.scope) = (check_command(request.check.as_deref())?, request.scope.clone());
+        let (current_branch, uncommitted) = tokio::try_join!(site.repo.current_branch(), site.repo.uncommitted())?;
+        let (base_branch, base) = find_base(&site, request.base.as_ref(), current_branch.as_ref()).await?;
+        let is_checked_out = current_branch.as_ref() == Some(&base_branch);
+        if is_checked_out && uncommitted.iter().any(|path| path == Path::new("ostler.toml")) {
+            let problem = Problem::usage("ostler.toml has uncommitted changes, and only the committed file counts");
+            return Err(problem.hint("Run `git add ostler.toml && git commit -m \"Configure Ostler\"`."));
+        }
+        if request.include_dirty && !is_checked_out {
+            return Err(Problem::usage(format!("--include-dirty needs `{base_branch}` to be checked out here")));
+        }
+
+        let (verifier, upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
+        let agent = match &request.agent_command {
+            Some(script) if script.trim().is_empty() => return Err(Problem::usage("--agent-cmd is empty")),
+            Some(script) => AgentChoice::command(script.clone(), request.model.clone()),
+            None => Available { config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams }
+                .choose(request.agent.as_deref(), request.model.clone())?,
+        };
+        if !upstreams.is_empty() {
+            self.left_today(&config)?;
+        }
+        verifier.mirror.import_base(&site.repo, &base).await?;
+        let project = verifier.project(&base).await?;
+        verifier.submodules(&project).await?;
+        let caps = config::tighten(config.caps().with(request.caps), project.limits)?;
+        let start = match request.include_dirty && !uncommitted.is_empty() {
+            true => verifier.mirror.import_working_tree(&site.repo, &base, &site.identity).await?,
+            false => base.clone(),
+        };
+        if let Some(folder) = &request.holdout {
+            site.holdout = Some(self.take_holdout(&caller.directory.join(folder), &verifier, &start).await?);
+        }
+
+        let order = Order {
+            id: String::new(),
+            created_at: now(),
+            title: verifier.redactor.redact(&title),
+            repo: site.repo.git_dir.display().to_string(),
+            base_branch,
+            base,
+            start,
+            agent: agent.name.clone(),
+            tier: request.tier,
+            quick: request.quick,
+            review_rounds: request.rounds.unwrap_or(1),
+            land: request.land,
+            sandboxed: site.sandboxed,
+        };
+        let directory = caller.directory.canonicalize()?;
+        let subfolder = directory.strip_prefix(&site.repo.worktree).unwrap_or(Path::new("")).into();
+        let launch = Launch { site, agent, subfolder, accounts: Upstream::digest(&upstreams) };
+        let id = self
+            .create(Run::new(order, caps), &Intent { task: request.task, launch: serde_json::to_string(&launch)? })?;
+        lock(&self.callers).insert(id.clone(), request.caller);
+
+        let driver = self.driver(&id)?;
+        driver.set_context(Context { launch, config, verifier, upstreams });
+        let unseen = if request.include_dirty { &[][..] } else { &uncommitted };
+        notes_on(&project, unseen).for_each(|note| driver.tell(Input::Note(note)));
+        driver.feed(Input::Created)?;
+        driver.view()
+    }
+
+    fn create(&self, mut run: Run, intent: &Intent) -> Result<String> {
+        // No vowels, so that an id spells no word, and nothing that looks like something else.
+        const LETTERS: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
+        loop {
+            run.order.id = (0..6).map(|_| char::from(LETTERS[fastrand::usize(..LETTERS.len())])).collect();
+            if self.store.create_run(&run, intent)? {
+                return Ok(run.order.id);
+            }
+        }
+    }
+
+    /// Copies the hidden tests into Ostler's state, so that a later edit cannot change what judges the run.
+    pub(crate) async fn take_holdout(&self, folder: &Path, verifier: &Verifier, start: &str) -> Result<PathBuf> {
+        let problem = |what: &str| Problem::usage(format!("the holdout folder {} {what}", folder.display()));
+        let real = folder.canonicalize().ok().filter(|real| real.is_dir()).ok_or_else(|| problem("does not exist"))?;
+        if let Ok(inside) = real.strip_prefix(&verifier.repo.worktree)
+            && verifier.mirror.files(start).await?.keys().any(|path| path.starts_with(inside))
+        {
+            return Err(problem("is part of what the agent is given").hint("Move it outside the repository."));
+        }
+        let is_wanted = |entry: &walkdir::DirEntry| !matches!(entry.file_name().to_str(), Some(".git" | "__pycache__"));
+        let (mut files, mut size) = (Vec::new(), 0);
+        for entry in
+            walkdir::WalkDir::new(&real).follow_links(true).sort_by_file_name().into_iter().filter_entry(is_wanted)
+        {
+            let entry = entry.map_err(|error| problem(&format!("cannot be read: {error}")))?;
+            size += entry.metadata().map_or(0, |found| found.len());
+            if size > HOLDOUT_BYTES_MAX {
+                return Err(problem("holds more than 256 MiB"));
+            }
+            if entry.file_type().is_file() {
+                let digest = ostler_git::digest(std::fs::read(entry.path())?);
+                files.push((entry.path().strip_prefix(&real).unwrap_or(entry.path()).to_owned(), digest));
+            }
+        }
+        if files.is_empty() {
+            return Err(problem("holds no file"));
+        }
+        let copy = verifier.mirror.root().join("holdouts").join(ostler_git::digest(format!("{files:?}")));
+        let _turn = self.shared.turn_at(copy.clone()).await;
+        if !copy.exists() {
+            let staging = copy.with_extension("partial");
+            for (path, _) in &files {
+                std::fs::create_dir_all(staging.join(path).parent().unwrap_or(&staging))?;
+                std::fs::copy(real.join(path), staging.join(path))?;
+            }
+            std::fs::rename(staging, &copy)?;
+        }
+        Ok(copy)
+    }
+}
+
+fn title_of(task: &str) -> Result<String> {
+    if task.len() > TASK_BYTES_MAX {
+        return Err(Problem::usage("the task is longer than 8 MiB"));
+    }
+    let empty = || Problem::usage("the task is empty").hint("Say what to do: `ostler run \"fix the failing test\"`.");
+    text::first_line(task.trim_start_matches(['\u{feff}', '#']), 200).or(text::first_line(task, 200)).ok_or_else(empty)
+}
+
+pub(crate) fn check_command(given: Option<&str>) -> Result<Option<String>> {
+    match given.map(str::trim) {
+        Some("") => Err(Problem::usage("--check is empty, and an empty command would pass anything")),
+        command => Ok(command.map(Into::into)),
+    }
+}
+
+async fn find_base(site: &Site, asked: Option<&String>, current: Option<&String>) -> Result<(String, String)> {
+    let detached = || {
+        Problem::usage("HEAD is detached, so there is no branch to work from")
+            .hint("Check out a branch, or name one with `--base`.")
+    };
+    let branch = asked.or(current).ok_or_else(detached)?;
+    match site.repo.branch_tip(branch).await? {
+        Some(tip) => Ok((branch.clone(), tip)),
+        None if current == Some(branch) => Err(Problem::usage(format!("`{branch}` has no commit yet"))
+            .hint("Run `git add -A && git commit -m \"First commit\"`.")),
+        None => {
+            Err(Problem::usage(format!("there is no local branch called `{branch}`")).hint("`git branch` lists them."))
+        }
+    }
+}
+
+fn notes_on(project: &Project, unseen: &[PathBuf]) -> impl Iterator<Item = String> {
+    let commands: Vec<String> = project.checks.iter().map(|check| format!("`{}`", check.run)).collect();
+    let paths: Vec<String> = unseen.iter().map(|path| text::plain(&path.to_string_lossy())).collect();
+    let notes = [
+        project.checks_detected.then(|| format!("Detected the checks: {}.", commands.join(", "))),
+        project
+            .setup
+            .as_ref()
+            .filter(|_| project.setup_detected)
+            .map(|setup| format!("Detected the setup step: `{setup}`.")),
+        (!paths.is_empty()).then(|| {
+            format!(
+                "The agent will not see these uncommitted files: {}. `--include-dirty` includes them.",
+                text::some_of(&paths, 10)
+            )
+        }),
+    ];
+    notes.into_iter().flatten()
+}

@@ -1,0 +1,153 @@
+//! A run as every door shows it.
+
+use ostler_core::lifecycle::Phase;
+use ostler_core::run::{Caps, Decision, Landing, Reason, Run, Tier, Unmet, Waiting};
+use ostler_core::verdict::{Exception, Verdict};
+use ostler_core::{Millis, name_of};
+use ostler_protocol::ReviewFinding;
+use serde::{Deserialize, Serialize};
+
+use crate::{Engine, Result};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunView {
+    pub id: String,
+    pub title: String,
+    pub phase: Phase,
+    /// Why it paused, failed or waits.
+    pub reason: Option<String>,
+    pub detail: Option<String>,
+    /// Nothing more happens until a person acts.
+    pub settled: bool,
+    pub step: Option<String>,
+    pub waiting: Option<Waiting>,
+    pub decision: Option<Question>,
+    pub tier: Tier,
+    pub agent: String,
+    pub attempts: u32,
+    pub caps: Caps,
+    pub repository: String,
+    pub base_branch: String,
+    pub base: String,
+    pub head: Option<String>,
+    /// Work that is saved, and not yet committed.
+    pub draft: Option<String>,
+    pub branch: Option<String>,
+    pub landed: Option<String>,
+    pub unmet: Vec<Unmet>,
+    pub cost_micro_usd: Option<u64>,
+    pub cost_estimated: bool,
+    pub tokens_in: u64,
+    pub tokens_out: u64,
+    pub created_at: Millis,
+    pub elapsed_ms: Millis,
+    pub sessions: Vec<String>,
+    pub verdict: Option<Verdict>,
+    pub exception: Option<Exception>,
+    pub review: Review,
+    pub notes: Vec<String>,
+    /// The commands that make sense now, the likeliest first.
+    pub next: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub kind: Decision,
+    pub prompt: String,
+    pub files: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Review {
+    /// `passed`, `skipped` or `not_passed`.
+    pub status: String,
+    pub findings: Vec<ReviewFinding>,
+}
+
+impl Engine {
+    pub(crate) fn view(&self, run: Run, step: Option<String>) -> Result<RunView> {
+        let order = &run.order;
+        let review_status = match () {
+            () if order.quick => "skipped",
+            () if run.reviewed.as_ref() == Some(&run.work.head) => "passed",
+            () => "not_passed",
+        };
+        Ok(RunView {
+            id: order.id.clone(),
+            title: order.title.clone(),
+            reason: run.reason.map(name_of).or(run.waiting.as_ref().map(|waiting| name_of(waiting.cause))),
+            settled: run.is_settled(),
+            step: step.filter(|_| !run.is_settled()),
+            decision: question(&run),
+            next: next_commands(&run),
+            branch: run.published.then(|| run.branch()),
+            head: Some(run.work.head.clone()).filter(|head| *head != order.base),
+            landed: if let Landing::Landed(commit) = &run.landing { Some(commit.clone()) } else { None },
+            unmet: if let Landing::Refused(unmet) = &run.landing { unmet.clone() } else { Vec::new() },
+            sessions: self.store.sessions(&order.id)?,
+            tier: order.tier,
+            agent: order.agent.clone(),
+            repository: order.repo.strip_suffix("/.git").unwrap_or(&order.repo).into(),
+            base_branch: order.base_branch.clone(),
+            base: order.base.clone(),
+            created_at: order.created_at,
+            cost_micro_usd: run.spend.known_cost().map(|cost| cost.0),
+            cost_estimated: run.estimated,
+            tokens_in: run.spend.tokens_in,
+            tokens_out: run.spend.tokens_out,
+            review: Review { status: review_status.into(), findings: run.review },
+            phase: run.phase,
+            detail: run.detail,
+            waiting: run.waiting,
+            attempts: run.attempts,
+            caps: run.caps,
+            draft: run.work.draft,
+            elapsed_ms: run.elapsed_ms,
+            verdict: run.verdict,
+            exception: run.exception,
+            notes: run.notes,
+        })
+    }
+}
+
+fn question(run: &Run) -> Option<Question> {
+    let (kind, oracle) = (run.decision()?, run.oracle.as_ref());
+    let prompt = match kind {
+        Decision::Start => "Start the agent anyway?".into(),
+        Decision::Tests => format!("{}\nApprove these tests as the judge of the task?", oracle?.summary),
+        Decision::Exception => "Accept these findings, for this patch only?".into(),
+        Decision::Ship => "Ship this change?".into(),
+    };
+    let files = oracle.filter(|_| kind == Decision::Tests).map(|oracle| oracle.files.clone()).unwrap_or_default();
+    Some(Question { kind, prompt, files })
+}
+
+fn next_commands(run: &Run) -> Vec<String> {
+    let caps = run.caps;
+    let resume = match run.reason {
+        Some(Reason::UsdCap) => format!("resume ID --max-usd {}", (caps.usd.usd() * 2.0).max(1.0)),
+        Some(Reason::TokenCap) => format!(
+            "resume ID --max-tokens {}",
+            run.spend.tokens().max(caps.tokens.unwrap_or(0)).max(100_000).saturating_mul(2)
+        ),
+        Some(Reason::TimeCap) => format!("resume ID --max-time {}m", caps.time_ms.div_ceil(30_000)),
+        _ if run.out_of_attempts() => format!("resume ID --attempts {}", run.attempts + 1),
+        _ => "resume ID".into(),
+    };
+    let commands: Vec<&str> = match (run.decision(), run.phase, &run.landing) {
+        (Some(Decision::Start), ..) => vec![&resume, "approve ID"],
+        (Some(Decision::Tests), ..) => vec!["diff ID", "approve ID", "reject ID"],
+        (Some(Decision::Exception), ..) => vec!["diff ID", "approve ID", &resume],
+        (Some(Decision::Ship), ..) => vec!["diff ID", "ship ID"],
+        (_, Phase::Done, Landing::Landed(_)) => vec!["diff ID"],
+        (_, Phase::Done, Landing::NotAsked | Landing::Refused(_)) => vec!["land ID", "diff ID"],
+        (_, Phase::NoChange, _) => vec!["logs ID"],
+        (_, Phase::Failed, _) if run.work.draft.is_some() || run.work.head != run.order.start => {
+            vec!["logs ID", "diff ID"]
+        }
+        (_, Phase::Failed, _) => vec!["logs ID"],
+        (_, Phase::NeedsHuman | Phase::Halted, _) => vec![&resume, "diff ID", "abandon ID"],
+        _ => vec!["wait ID", "logs -f ID"],
+    };
+    commands.iter().map(|command| format!("ostler {}", command.replace("ID", &run.order.id))).collect()
+}

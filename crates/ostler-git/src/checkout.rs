@@ -1,0 +1,208 @@
+//! A pool of warm checkouts. Each is reset through an index that only Ostler can write.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::command::Git;
+use crate::scrub::{changed_at, scrub};
+use crate::{Identity, Mirror, Result};
+
+/// What a checkout holds, and how its private git directory is set up.
+#[derive(Debug, Clone)]
+pub struct Layout<'a> {
+    pub head: &'a str,
+    /// The commit whose files are on disk: `head`, or a draft on top of it.
+    pub files: &'a str,
+    /// A commit of the user's that `head` builds on, and the name to give it.
+    pub base: (&'a str, &'a str),
+    pub branch: &'a str,
+    pub identity: &'a Identity,
+    /// Ignore rules beyond the tree's own.
+    pub excludes: &'a str,
+    /// Where [`Mirror::shared_objects`] appears to whatever uses the checkout.
+    pub shared_objects: &'a Path,
+}
+
+/// Leased until dropped. If it has an owner it stays out of the pool, across restarts too, until it is released.
+#[derive(Debug)]
+pub struct Checkout {
+    pub(crate) mirror: Mirror,
+    pub(crate) slot: PathBuf,
+    tree: PathBuf,
+    _lease: File,
+}
+
+impl Mirror {
+    pub async fn checkout(&self, layout: &Layout<'_>) -> Result<Checkout> {
+        let checkout = self.lease()?;
+        if checkout.reset(layout.files).await.is_err() {
+            // Whatever the last sandbox left is only a cache.
+            checkout.wipe().await?;
+            checkout.reset(layout.files).await?;
+        }
+        checkout.add_git_dir(layout).await?;
+        fs::write(checkout.slot.join("handed-out"), "")?;
+        Ok(checkout)
+    }
+
+    fn lease(&self) -> Result<Checkout> {
+        let mut number = 0;
+        loop {
+            let slot = self.root.join("checkouts").join(number.to_string());
+            fs::create_dir_all(slot.join("tree"))?;
+            if let Some(checkout) = self.try_lease(slot)?.filter(|checkout| checkout.owner().is_none()) {
+                return Ok(checkout);
+            }
+            number += 1;
+        }
+    }
+
+    fn try_lease(&self, slot: PathBuf) -> Result<Option<Checkout>> {
+        let lease = File::create(slot.join("lease"))?;
+        Ok(lease.try_lock().ok().map(|()| Checkout::new(self, slot, lease)))
+    }
+
+    /// The checkout that `owner` claimed and never released, exactly as it was left.
+    pub async fn reclaim(&self, owner: &str) -> Result<Option<Checkout>> {
+        let mut slots =
+            fs::read_dir(self.root.join("checkouts")).into_iter().flatten().flatten().map(|slot| slot.path());
+        let Some(slot) = slots.find(|slot| fs::read_to_string(slot.join("owner")).is_ok_and(|found| found == owner))
+        else {
+            return Ok(None);
+        };
+        // Another run holds the lease for an instant as it looks for a free checkout.
+        let lease = File::create(slot.join("lease"))?;
+        let locked =
+            tokio::task::spawn_blocking(move || lease.lock().map(|()| lease)).await.map_err(io::Error::other)?;
+        Ok(Some(Checkout::new(self, slot, locked?)))
+    }
+}
+
+impl Checkout {
+    fn new(mirror: &Mirror, slot: PathBuf, lease: File) -> Self {
+        Self { mirror: mirror.clone(), tree: slot.join("tree"), slot, _lease: lease }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.tree
+    }
+
+    fn owner(&self) -> Option<String> {
+        fs::read_to_string(self.slot.join("owner")).ok()
+    }
+
+    /// Marks the checkout as holding work that is saved nowhere else.
+    pub fn claim(&self, owner: &str) -> Result<()> {
+        Ok(fs::write(self.slot.join("owner"), owner)?)
+    }
+
+    pub fn release(&self) -> Result<()> {
+        Ok(fs::remove_file(self.slot.join("owner"))?)
+    }
+
+    pub(crate) fn git(&self) -> Git {
+        self.git_with_index("index")
+    }
+
+    pub(crate) fn git_with_index(&self, index: &str) -> Git {
+        let git = self.mirror.git().env("GIT_WORK_TREE", self.path()).env("GIT_INDEX_FILE", self.slot.join(index));
+        git.within(self.path())
+    }
+
+    async fn reset(&self, commit: &str) -> Result<()> {
+        let marker = self.slot.join("handed-out");
+        // The marker is absent while files are written, so that a reset that was cut short is never trusted.
+        let warm = match fs::metadata(&marker) {
+            Ok(handed_out) => self.scrub(changed_at(&handed_out)).await.and_then(|()| Ok(fs::remove_file(&marker)?)),
+            Err(error) => Err(error.into()),
+        };
+        if warm.is_err() || self.attributes_differ(commit).await? {
+            self.wipe().await?;
+            return self.git().setting("checkout.workers=0").args(["read-tree", "--reset", "-u", commit]).run().await;
+        }
+        // Untracked files go first: a folder that was only renamed keeps its files' change times.
+        self.git().args(["clean", "-ffdxq"]).run().await?;
+        self.git().args(["read-tree", "--reset", "-u", commit]).run().await
+    }
+
+    /// Attributes decide the bytes of files that git would not otherwise write again.
+    async fn attributes_differ(&self, commit: &str) -> Result<bool> {
+        let query = ["diff-index", "--cached", "--quiet", commit, "--", ":(glob)**/.gitattributes"];
+        Ok(self.git().args(query).line_if_any().await?.is_none())
+    }
+
+    async fn scrub(&self, since: (i64, i64)) -> Result<()> {
+        let tree = self.path().to_owned();
+        fs::set_permissions(&tree, Permissions::from_mode(0o755))?;
+        Ok(tokio::task::spawn_blocking(move || scrub(&tree, since)).await.map_err(io::Error::other)??)
+    }
+
+    async fn wipe(&self) -> Result<()> {
+        for name in ["handed-out", "index", "index.lock"] {
+            let _ = fs::remove_file(self.slot.join(name));
+        }
+        self.scrub((i64::MIN, 0)).await
+    }
+
+    async fn add_git_dir(&self, layout: &Layout<'_>) -> Result<()> {
+        let (git_dir, (base, base_name)) = (self.path().join(".git"), layout.base);
+        let quote = |value: &str| value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
+        let (name, email) = (quote(&layout.identity.name), quote(&layout.identity.email));
+        let settings = format!(
+            "bare = false\neditor = true\n[gc]\nauto = 0\n[maintenance]\nauto = false\n\
+             [user]\nname = \"{name}\"\nemail = \"{email}\""
+        );
+        self.mirror.init(&git_dir, &settings)?;
+        fs::write(git_dir.join("HEAD"), format!("ref: refs/heads/{}\n", layout.branch))?;
+        fs::write(git_dir.join("objects/info/alternates"), layout.shared_objects.as_os_str().as_encoded_bytes())?;
+        let mut refs = format!("{} refs/heads/{}\n", layout.head, layout.branch);
+        if base_name != layout.branch {
+            refs += &format!("{base} refs/heads/{base_name}\n");
+        }
+        fs::write(git_dir.join("packed-refs"), refs)?;
+        fs::write(git_dir.join("info/exclude"), layout.excludes)?;
+        fs::write(self.slot.join("excludes"), layout.excludes)?;
+        if let Ok(boundary) = fs::read(self.mirror.history().join("shallow")) {
+            fs::write(git_dir.join("shallow"), boundary)?;
+        }
+        if layout.head != base {
+            let pack =
+                self.mirror.git().args(["pack-objects", "-q", "--revs"]).args([git_dir.join("objects/pack/pack")]);
+            pack.input(format!("{}\n^{base}\n", layout.head)).run().await?;
+        }
+        copy_index(&self.slot.join("index"), &git_dir.join("index"))?;
+        if layout.files != layout.head {
+            self.git_with_index("tree/.git/index").args(["read-tree", "--reset", layout.head]).run().await?;
+        }
+        Ok(())
+    }
+
+    /// The topmost files and folders that the commit does not hold, ignored or not.
+    pub async fn untracked(&self) -> Result<Vec<PathBuf>> {
+        let listed = self.git().args(["ls-files", "-z", "--others", "--directory"]).paths().await?;
+        Ok(listed.iter().map(|path| path.components().collect()).collect())
+    }
+
+    /// Keeps `paths` out of snapshots, and out of the checkout's own `git add`.
+    pub fn exclude(&self, paths: &[PathBuf]) -> Result<()> {
+        let escape = |c: char| if "*?[\\ ".contains(c) { format!("\\{c}") } else { c.to_string() };
+        let rule = |path: &PathBuf| format!("\n/{}\n", path.to_string_lossy().chars().map(escape).collect::<String>());
+        let rules = fs::read_to_string(self.slot.join("excludes"))? + &paths.iter().map(rule).collect::<String>();
+        fs::write(self.path().join(".git/info/exclude"), &rules)?;
+        Ok(fs::write(self.slot.join("excludes"), rules)?)
+    }
+
+    /// Makes the checkout's own git pass over `paths`, whose content will differ from what is committed.
+    pub async fn hide_changes_to(&self, paths: &[&Path]) -> Result<()> {
+        let git = self.git_with_index("tree/.git/index").args(["update-index", "--skip-worktree", "-z", "--stdin"]);
+        git.input_paths(paths).run().await
+    }
+}
+
+/// Keeps the modification time, by which git tells which entries it must not trust.
+pub(crate) fn copy_index(from: &Path, to: &Path) -> io::Result<()> {
+    fs::copy(from, to)?;
+    File::options().write(true).open(to)?.set_modified(fs::metadata(from)?.modified()?)
+}

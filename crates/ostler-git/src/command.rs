@@ -1,0 +1,159 @@
+//! Builds every git process, with a fixed environment and with hooks off.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Output, Stdio};
+
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use crate::{Error, Identity, Result};
+
+/// A hook or a monitor may be a tracked script, and so an agent's to write.
+const SETTINGS: [&str; 6] = [
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "submodule.recurse=false",
+    "maintenance.auto=false",
+    "gc.auto=0",
+    "core.quotePath=false",
+];
+
+pub(crate) struct Git {
+    command: Command,
+    name: String,
+    input: Option<Vec<u8>>,
+}
+
+impl Git {
+    /// Reads no configuration of the user's or the system's.
+    pub fn bare() -> Self {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        Self::new().env("PATH", path).env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_CONFIG_GLOBAL", "/dev/null")
+    }
+
+    pub fn owned(git_dir: &Path) -> Self {
+        let mut git = Self::bare().env("GIT_DIR", git_dir).within(git_dir);
+        // A cancelled command must not go on writing to a checkout that has been handed on.
+        git.command.kill_on_drop(true);
+        git
+    }
+
+    /// Reads the user's configuration, which `environment` locates.
+    pub fn as_user(directory: &Path, environment: &BTreeMap<String, String>) -> Self {
+        let git = Self::new().within(directory).env("GIT_OPTIONAL_LOCKS", "0");
+        environment.iter().fold(git, |git, (name, value)| git.env(name, value))
+    }
+
+    fn new() -> Self {
+        let mut command = Command::new("git");
+        command.env_clear().env("LC_ALL", "C").env("GIT_TERMINAL_PROMPT", "0").env("GIT_NO_REPLACE_OBJECTS", "1");
+        command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Self { command, name: String::new(), input: None }
+    }
+
+    pub fn within(mut self, directory: &Path) -> Self {
+        self.command.current_dir(directory);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn setting(mut self, setting: &str) -> Self {
+        self.command.args(["-c", setting]);
+        self
+    }
+
+    pub fn signed_by(self, identity: &Identity) -> Self {
+        identity.variables().into_iter().fold(self, |git, (name, value)| git.env(name, value))
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        for arg in args {
+            if self.name.is_empty() {
+                self.name = arg.as_ref().to_string_lossy().into_owned();
+            }
+            self.command.arg(arg);
+        }
+        self
+    }
+
+    pub fn input(mut self, bytes: impl Into<Vec<u8>>) -> Self {
+        self.command.stdin(Stdio::piped());
+        self.input = Some(bytes.into());
+        self
+    }
+
+    pub fn input_file(mut self, file: std::fs::File) -> Self {
+        self.command.stdin(file);
+        self
+    }
+
+    /// Paths on standard input, each ended by NUL.
+    pub fn input_paths(self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
+        let ended = paths.into_iter().map(|path| [path.as_ref().as_os_str().as_bytes(), b"\0"].concat());
+        self.input(ended.flatten().collect::<Vec<u8>>())
+    }
+
+    pub async fn output(&mut self) -> Result<Output> {
+        let mut child = self.command.spawn().map_err(Error::Missing)?;
+        let (stdin, input) = (child.stdin.take(), self.input.take());
+        let feed = async move {
+            if let (Some(mut stdin), Some(input)) = (stdin, input) {
+                // If git stops reading, its exit status says why.
+                let _ = stdin.write_all(&input).await;
+            }
+        };
+        Ok(tokio::join!(feed, child.wait_with_output()).1?)
+    }
+
+    pub fn failure(&self, output: &Output) -> Error {
+        Error::Failed { command: self.name.clone(), stderr: String::from_utf8_lossy(&output.stderr).trim().to_owned() }
+    }
+
+    pub async fn bytes(mut self) -> Result<Vec<u8>> {
+        let output = self.output().await?;
+        if output.status.success() { Ok(output.stdout) } else { Err(self.failure(&output)) }
+    }
+
+    pub async fn run(self) -> Result<()> {
+        self.bytes().await.map(drop)
+    }
+
+    pub async fn line(self) -> Result<String> {
+        Ok(text(&self.bytes().await?))
+    }
+
+    /// For commands that answer "no" with exit status 1.
+    pub async fn line_if_any(mut self) -> Result<Option<String>> {
+        let output = self.output().await?;
+        match output.status.code() {
+            Some(0) => Ok(Some(text(&output.stdout))),
+            Some(1) => Ok(None),
+            _ => Err(self.failure(&output)),
+        }
+    }
+
+    /// For `-z` output that is a list of paths.
+    pub async fn paths(self) -> Result<Vec<PathBuf>> {
+        Ok(fields(&self.bytes().await?).map(path).collect())
+    }
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\n').to_owned()
+}
+
+pub(crate) fn fields(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|&byte| byte == 0).filter(|field| !field.is_empty())
+}
+
+pub(crate) fn path(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
+}

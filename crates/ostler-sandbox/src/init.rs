@@ -1,0 +1,115 @@
+//! The first process of every job. It relays the gateway, reaps orphans, and takes them all with it when it ends.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+use tokio::net::{TcpListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{GATEWAY_PORT, Job};
+
+/// The first argument, by which Ostler's binary knows to call [`main`].
+pub const ARGUMENT: &str = "__init";
+
+pub(crate) const GATEWAY_SOCKET: &str = "/ostler/gateway.sock";
+
+/// What a shell exits with when it cannot find a command.
+const CANNOT_START: i32 = 127;
+
+pub(crate) struct Options {
+    relay: bool,
+    merge_output: bool,
+}
+
+impl Options {
+    pub fn of(job: &Job<'_>, isolated: bool) -> Self {
+        Self { relay: isolated && job.gateway.is_some(), merge_output: job.merge_output }
+    }
+
+    pub fn to_arguments(&self) -> Vec<&'static str> {
+        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output"), (true, "--")];
+        flags.into_iter().filter_map(|(set, flag)| set.then_some(flag)).collect()
+    }
+
+    fn parse(arguments: &mut impl Iterator<Item = OsString>) -> Self {
+        let flags: Vec<OsString> = arguments.take_while(|argument| argument != "--").collect();
+        let has = |flag: &str| flags.iter().any(|given| given == flag);
+        Self { relay: has("--relay"), merge_output: has("--merge-output") }
+    }
+}
+
+/// Takes the arguments after [`ARGUMENT`], and gives the exit status.
+pub fn main(mut arguments: impl Iterator<Item = OsString>) -> i32 {
+    let options = Options::parse(&mut arguments);
+    let program = arguments.next().unwrap_or_default();
+    let mut command = Command::new(&program);
+    command.args(arguments);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build();
+    let status = runtime.and_then(|runtime| runtime.block_on(supervise(command, options)));
+    end_descendants();
+    status.unwrap_or_else(|error| {
+        eprintln!("{}: {error}", program.display());
+        CANNOT_START
+    })
+}
+
+async fn supervise(mut command: Command, options: Options) -> io::Result<i32> {
+    let (mut child_ended, mut terminated) = (signal(SignalKind::child())?, signal(SignalKind::terminate())?);
+    if !getpid().is_init() {
+        // With no pid namespace, orphans must come here, and the daemon's death must be heard.
+        rustix::process::set_child_subreaper(Some(getpid()))?;
+        rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+    }
+    if options.relay {
+        tokio::spawn(relay(TcpListener::bind(("127.0.0.1", GATEWAY_PORT)).await?));
+    }
+    if options.merge_output {
+        command.stderr(io::stdout().as_fd().try_clone_to_owned()?);
+    }
+    let program = Pid::from_child(&command.spawn()?);
+    loop {
+        while let Ok(Some((ended, status))) = wait(WaitOptions::NOHANG) {
+            if ended == program {
+                return Ok(status
+                    .exit_status()
+                    .or(status.terminating_signal().map(|signal| 128 + signal))
+                    .unwrap_or(1));
+            }
+        }
+        tokio::select! {
+            _ = child_ended.recv() => {}
+            _ = terminated.recv() => return Ok(128 + Signal::TERM.as_raw()),
+        }
+    }
+}
+
+async fn relay(listener: TcpListener) {
+    while let Ok((mut inside, _)) = listener.accept().await {
+        tokio::spawn(async move {
+            inside.set_nodelay(true)?;
+            tokio::io::copy_bidirectional(&mut inside, &mut UnixStream::connect(GATEWAY_SOCKET).await?).await
+        });
+    }
+}
+
+/// In a pid namespace the kernel does this by itself.
+fn end_descendants() {
+    while !getpid().is_init() {
+        let children = children_of(getpid());
+        for &child in &children {
+            let _ = kill_process(child, Signal::KILL);
+        }
+        if children.is_empty() || wait(WaitOptions::empty()).is_err() {
+            return;
+        }
+    }
+}
+
+pub(crate) fn children_of(parent: Pid) -> Vec<Pid> {
+    let id = parent.as_raw_nonzero();
+    let listed = std::fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap_or_default();
+    listed.split_whitespace().filter_map(|child| Pid::from_raw(child.parse().ok()?)).collect()
+}

@@ -1,0 +1,188 @@
+//! The HTTP API, which the daemon serves on its private socket. Each route calls one operation of the engine.
+//!
+//! This crate knows neither SQL nor sandboxes.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, Path, Query, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use ostler_core::supervisor::Command;
+use ostler_core::verdict::Verdict;
+use ostler_engine::{
+    Caller, CheckRequest, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind, RunRequest, RunView, TASK_BYTES_MAX,
+};
+use serde::{Deserialize, Serialize};
+use tokio::net::UnixListener;
+use tokio::sync::Notify;
+
+/// JSON can spell one byte of a task with six.
+const BODY_BYTES_MAX: usize = 6 * TASK_BYTES_MAX + (4 << 20);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DaemonStatus {
+    pub pid: u32,
+    pub version: String,
+    /// Tells apart two builds with one version number.
+    pub build: String,
+    /// A run waits for keys that were lost in a restart.
+    pub needs_keys: bool,
+    pub runs_under_way: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Lookup {
+    pub caller: Caller,
+    pub prefix: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listing {
+    /// Whose repository to list. With none, all are.
+    pub caller: Option<Caller>,
+    pub limit: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub caller: Caller,
+    pub command: Command,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Init {
+    pub caller: Caller,
+    pub check: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Options {
+    operation: u64,
+    entry: u64,
+    sessions: bool,
+    wait: bool,
+    stat: bool,
+}
+
+struct Daemon {
+    engine: Arc<Engine>,
+    build: String,
+    stop: Notify,
+}
+
+struct Refused(Problem);
+
+type Reply<T> = Result<Json<T>, Refused>;
+type Shared = State<Arc<Daemon>>;
+
+impl From<Problem> for Refused {
+    fn from(problem: Problem) -> Self {
+        Self(problem)
+    }
+}
+
+impl IntoResponse for Refused {
+    fn into_response(self) -> Response {
+        let status = match self.0.kind {
+            ProblemKind::Usage => StatusCode::BAD_REQUEST,
+            ProblemKind::Refused => StatusCode::CONFLICT,
+            ProblemKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, Json(self.0)).into_response()
+    }
+}
+
+/// Serves until a client asks the daemon to stop.
+pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -> std::io::Result<()> {
+    let daemon = Arc::new(Daemon { engine, build, stop: Notify::new() });
+    let routes = Router::new()
+        .route("/v1/daemon", get(status))
+        .route("/v1/daemon/stop", post(stop))
+        .route("/v1/keys", post(offer_keys))
+        .route("/v1/doctor", post(doctor))
+        .route("/v1/init", post(init))
+        .route("/v1/check", post(check))
+        .route("/v1/runs", post(submit))
+        .route("/v1/runs/list", post(list))
+        .route("/v1/runs/resolve", post(resolve))
+        .route("/v1/runs/{id}", get(show))
+        .route("/v1/runs/{id}/log", get(log))
+        .route("/v1/runs/{id}/diff", get(diff))
+        .route("/v1/runs/{id}/commands", post(command))
+        .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
+        .with_state(daemon.clone());
+    tokio::select! {
+        served = axum::serve(listener, routes) => served,
+        // The pause lets the reply to the stop request leave.
+        () = async { daemon.stop.notified().await; tokio::time::sleep(std::time::Duration::from_millis(10)).await } => Ok(()),
+    }
+}
+
+async fn status(State(daemon): Shared) -> Reply<DaemonStatus> {
+    Ok(Json(DaemonStatus {
+        pid: std::process::id(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        build: daemon.build.clone(),
+        needs_keys: daemon.engine.needs_keys()?,
+        runs_under_way: daemon.engine.runs_under_way()?,
+    }))
+}
+
+async fn stop(State(daemon): Shared) -> Reply<Vec<String>> {
+    let halted = daemon.engine.halt_all().await;
+    daemon.stop.notify_one();
+    Ok(Json(halted?))
+}
+
+async fn offer_keys(State(daemon): Shared, Json(caller): Json<Caller>) -> Reply<()> {
+    Ok(Json(daemon.engine.offer_keys(caller).await?))
+}
+
+async fn doctor(State(daemon): Shared, Json(caller): Json<Caller>) -> Json<Vec<Diagnosis>> {
+    Json(daemon.engine.doctor(&caller).await)
+}
+
+async fn init(State(daemon): Shared, Json(init): Json<Init>) -> Reply<(PathBuf, String)> {
+    Ok(Json(daemon.engine.init(&init.caller, init.check.as_deref()).await?))
+}
+
+async fn check(State(daemon): Shared, Json(request): Json<CheckRequest>) -> Reply<Verdict> {
+    Ok(Json(daemon.engine.check(request).await?))
+}
+
+async fn submit(State(daemon): Shared, Json(request): Json<RunRequest>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.submit(request).await?))
+}
+
+async fn list(State(daemon): Shared, Json(listing): Json<Listing>) -> Reply<Vec<RunView>> {
+    Ok(Json(daemon.engine.list(listing.caller.as_ref(), listing.limit).await?))
+}
+
+async fn resolve(State(daemon): Shared, Json(lookup): Json<Lookup>) -> Reply<String> {
+    Ok(Json(daemon.engine.resolve(lookup.prefix.as_deref(), &lookup.caller).await?))
+}
+
+async fn show(State(daemon): Shared, Path(id): Path<String>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.show(&id)?))
+}
+
+async fn log(State(daemon): Shared, Path(id): Path<String>, Query(options): Query<Options>) -> Reply<LogPage> {
+    let cursor = Cursor { operation: options.operation, entry: options.entry };
+    Ok(Json(daemon.engine.log(&id, cursor, options.sessions, options.wait).await?))
+}
+
+async fn diff(
+    State(daemon): Shared,
+    Path(id): Path<String>,
+    Query(options): Query<Options>,
+) -> Result<Vec<u8>, Refused> {
+    Ok(daemon.engine.diff(&id, options.stat).await?)
+}
+
+async fn command(State(daemon): Shared, Path(id): Path<String>, Json(order): Json<Order>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.command(&id, order.command, order.caller).await?))
+}

@@ -1,0 +1,98 @@
+//! Runs, and what each was asked to do.
+
+use ostler_core::Millis;
+use ostler_core::run::{Reason, Run};
+use ostler_core::supervisor::{Event, Step};
+use ostler_core::verdict::FindingKind;
+use rusqlite::params;
+
+use crate::{Result, Store, charges, operations};
+
+pub struct Intent {
+    pub task: String,
+    /// How to start the run's agent and checks, as the engine's JSON. It holds no credential.
+    pub launch: String,
+}
+
+impl Store {
+    /// False if the id is taken.
+    pub fn create_run(&self, run: &Run, intent: &Intent) -> Result<bool> {
+        let order = &run.order;
+        self.write(|db| {
+            let insert = "INSERT OR IGNORE INTO runs (id, repo, at_rest, state) VALUES (?, ?, 0, ?)";
+            if db.execute(insert, params![order.id, order.repo, serde_json::to_string(run)?])? == 0 {
+                return Ok(false);
+            }
+            db.execute("INSERT INTO intents VALUES (?, ?, ?)", params![order.id, intent.launch, intent.task])?;
+            let created = Event::Created { title: order.title.clone() };
+            operations::append(db, &order.id, "person", order.created_at, &created)?;
+            Ok(true)
+        })
+    }
+
+    /// Writes a run's new state with the events and charges that led to it, or none of them.
+    pub fn commit(&self, run: &Run, step: &Step, actor: &str, at: Millis) -> Result<()> {
+        let order = &run.order;
+        self.write(|db| {
+            db.prepare_cached("UPDATE runs SET at_rest = ?, reason = ?, state = ? WHERE id = ?")?.execute(params![
+                run.is_at_rest(),
+                run.reason.map(ostler_core::name_of),
+                serde_json::to_string(run)?,
+                order.id
+            ])?;
+            for (kind, subject) in run.exception.iter().flat_map(|exception| &exception.findings) {
+                if *kind == FindingKind::AlreadyFailing {
+                    db.execute("INSERT OR IGNORE INTO known_failures VALUES (?, ?)", params![order.repo, subject])?;
+                }
+            }
+            step.charges.iter().try_for_each(|charge| charges::append(db, &order.id, at, charge))?;
+            step.events.iter().try_for_each(|event| operations::append(db, &order.id, actor, at, event))
+        })
+    }
+
+    pub fn run(&self, id: &str) -> Result<Option<Run>> {
+        Ok(parse(self.strings("SELECT state FROM runs WHERE id = ?", [id])?)?.pop())
+    }
+
+    /// Newest first, in one repository or in all.
+    pub fn runs(&self, repo: Option<&str>, limit: u32) -> Result<Vec<Run>> {
+        parse(match repo {
+            Some(repo) => {
+                self.strings("SELECT state FROM runs WHERE repo = ? ORDER BY number DESC LIMIT ?", params![repo, limit])
+            }
+            None => self.strings("SELECT state FROM runs ORDER BY number DESC LIMIT ?", [limit]),
+        }?)
+    }
+
+    pub fn task(&self, id: &str) -> Result<String> {
+        Ok(self.strings("SELECT task FROM intents WHERE run = ?", [id])?.concat())
+    }
+
+    pub fn launch(&self, id: &str) -> Result<String> {
+        Ok(self.strings("SELECT launch FROM intents WHERE run = ?", [id])?.concat())
+    }
+
+    pub fn set_launch(&self, id: &str, launch: &str) -> Result<()> {
+        self.write(|db| Ok(db.execute("UPDATE intents SET launch = ? WHERE run = ?", [launch, id]).map(drop)?))
+    }
+
+    pub fn runs_paused_for(&self, reason: Reason) -> Result<Vec<String>> {
+        self.strings("SELECT id FROM runs WHERE reason = ? ORDER BY number", [ostler_core::name_of(reason)])
+    }
+
+    pub fn ids_starting_with(&self, prefix: &str) -> Result<Vec<String>> {
+        self.strings("SELECT id FROM runs WHERE id >= ?1 AND id < ?1 || '~' ORDER BY id LIMIT 10", [prefix])
+    }
+
+    pub fn runs_under_way(&self) -> Result<Vec<String>> {
+        self.strings("SELECT id FROM runs WHERE NOT at_rest ORDER BY number", [])
+    }
+
+    pub fn known_failures(&self, repo: &str) -> Result<Vec<String>> {
+        self.strings("SELECT subject FROM known_failures WHERE repo = ?", [repo])
+    }
+}
+
+fn parse(states: Vec<String>) -> Result<Vec<Run>> {
+    states.iter().map(|state| Ok(serde_json::from_str(state)?)).collect()
+}

@@ -1,0 +1,190 @@
+//! What can be told from the change itself: protected paths, scope, secrets, and code that looks out for tests.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use globset::GlobSet;
+use ostler_core::text::short_sha;
+use ostler_core::verdict::{Finding, FindingKind};
+use ostler_git::Change;
+
+use crate::settings::compile_globs;
+use crate::{Project, Result, Verifier, extension, pattern};
+
+/// Files that run code or steer an agent outside any sandbox, or that decide how changes are judged.
+const PROTECTED: &[&str] = &[
+    "/ostler.toml",
+    "/.worktreeinclude",
+    ".gitmodules",
+    ".lfsconfig",
+    "CODEOWNERS",
+    // Continuous integration
+    "/.github/workflows",
+    "/.github/actions",
+    ".gitlab-ci.{yml,yaml}",
+    "/.gitlab/ci",
+    "/.gitea/workflows",
+    "/.forgejo/workflows",
+    "/.circleci",
+    "/.buildkite",
+    "/.ci",
+    "/.travis.yml",
+    "Jenkinsfile*",
+    "azure-pipelines*.{yml,yaml}",
+    "/.azure-pipelines",
+    "/.azuredevops",
+    "/bitbucket-pipelines.yml",
+    "/.drone.{yml,yaml,star}",
+    "/.woodpecker*",
+    "/{.,}appveyor.yml",
+    "/.cirrus.{yml,star}",
+    "/.semaphore",
+    "/.teamcity",
+    "/.builds",
+    "/.build.yml",
+    "/.tekton",
+    "cloudbuild.{yml,yaml}",
+    "buildspec.{yml,yaml}",
+    // Hooks
+    ".husky",
+    "/.githooks",
+    "/.git-hooks",
+    "/.hooks",
+    "/githooks",
+    "/hooks/{pre,post,commit,prepare}-*",
+    "/.pre-commit-config.yaml",
+    "/{.,}lefthook*",
+    "/.cargo-husky",
+    ".envrc",
+    "/.vscode/tasks.json",
+    "/.devcontainer",
+    // Agents
+    ".claude",
+    ".codex",
+    ".gemini",
+    ".opencode",
+    ".cursor",
+    ".agents",
+    ".mcp.json",
+    "opencode.json{,c}",
+    ".cursorrules",
+    "CLAUDE{,.local}.md",
+    "AGENTS{,.override}.md",
+    "GEMINI.md",
+    "/.github/copilot-instructions.md",
+];
+
+static ALWAYS_PROTECTED: LazyLock<GlobSet> =
+    LazyLock::new(|| compile_globs(PROTECTED).expect("the patterns are valid"));
+
+impl Verifier {
+    /// The text of each changed file before and after. A side that is absent reads as empty.
+    pub(crate) async fn both_sides(&self, changes: &[&Change]) -> Result<Vec<(String, String)>> {
+        let sides = changes.iter().flat_map(|change| [&change.before, &change.after]);
+        let ids: Vec<&str> = sides.map(|side| side.as_ref().map_or("absent", |entry| &entry.id)).collect();
+        let mut texts = self.texts(&ids).await?.into_iter().map(Option::unwrap_or_default);
+        Ok(std::iter::from_fn(|| texts.next().zip(texts.next())).collect())
+    }
+
+    pub(crate) async fn guard_paths(
+        &self,
+        project: &Project,
+        changes: &[Change],
+        scope: &[String],
+    ) -> Result<Vec<Finding>> {
+        let hooks = self.repo.setting("core.hooksPath").await?.map(|path| self.repo.worktree.join(path));
+        let hooks: Option<PathBuf> =
+            hooks.and_then(|path| Some(path.strip_prefix(&self.repo.worktree).ok()?.to_owned()));
+        let scope = compile_globs(scope)?;
+        let judge = |change: &Change| {
+            let path = &change.path;
+            let finding = |kind, detail: &str| Some(Finding::new(kind, path.to_string_lossy(), detail));
+            let is_hook = hooks.as_ref().is_some_and(|hooks| hooks != Path::new("") && path.starts_with(hooks));
+            if ALWAYS_PROTECTED.is_match(path) || project.protected.is_match(path) || is_hook {
+                finding(FindingKind::ProtectedPath, "this path is protected")
+            } else if [&change.before, &change.after].into_iter().flatten().any(ostler_git::Entry::is_submodule) {
+                finding(
+                    FindingKind::ProtectedPath,
+                    "a submodule is changed, and the checks ran with the base's version of it",
+                )
+            } else if [&scope, &project.scope].iter().any(|scope| !scope.is_empty() && !scope.is_match(path)) {
+                finding(FindingKind::OutOfScope, "this path is outside the scope of the task")
+            } else {
+                None
+            }
+        };
+        Ok(changes.iter().filter_map(judge).collect())
+    }
+
+    /// Looks at every commit, since a secret that a later commit removes still lands in the history.
+    pub(crate) async fn guard_secrets(&self, project: &Project, head: &str) -> Result<Vec<Finding>> {
+        let (patch, included) = tokio::try_join!(
+            async { Ok(self.mirror.history_patch(&project.commit, head).await?) },
+            self.included_files(project)
+        )?;
+        let (mut commit, mut file, mut found) = (String::new(), String::new(), Vec::new());
+        let mut removed = BTreeSet::new();
+        let patch = String::from_utf8_lossy(&patch);
+        for line in patch.lines() {
+            let mut secret = None;
+            if let Some(id) = line.strip_prefix("commit ") {
+                (commit, file) = (short_sha(id).into(), "the commit message".into());
+            } else if let Some(path) = line.strip_prefix("+++ b/") {
+                file = path.trim_end().into();
+                secret = included.contains(Path::new(&file)).then_some("a file that .worktreeinclude brought in");
+            } else if let Some(old) = line.strip_prefix('-') {
+                removed.extend(ostler_record::find_secret(old).map(|_| (commit.clone(), old.trim())));
+            } else if line.starts_with(['+', ' ']) && !pattern!("EXAMPLE|(?i:x{12})|0{16}").is_match(line) {
+                let is_moved = removed.contains(&(commit.clone(), line[1..].trim()));
+                secret = ostler_record::find_secret(line)
+                    .filter(|_| !is_moved)
+                    .or(self.redactor.holds_literal(line).then_some("one of your own secrets"));
+            }
+            let detail =
+                |kind| format!("commit {commit} adds {kind}; remove it from that commit, not only from the last one");
+            if let Some(kind) = secret.filter(|_| found.iter().all(|known: &Finding| known.subject != file)) {
+                found.push(Finding::new(FindingKind::Secret, &file, detail(kind)));
+            }
+        }
+        Ok(found)
+    }
+
+    /// `changes` are those to code that is not a test.
+    pub(crate) async fn guard_source(&self, changes: &[Change]) -> Result<Vec<Finding>> {
+        let is_code = |change: &&Change| {
+            matches!(extension(&change.path), "py" | "rs" | "go" | "js" | "cjs" | "mjs" | "jsx" | "ts" | "tsx")
+        };
+        let changes: Vec<&Change> = changes.iter().filter(is_code).collect();
+        let tricks = [
+            (
+                "the code asks whether it runs under test",
+                pattern!(
+                    r#"(?mx)^[^\#/\n]*?( PYTEST_(CURRENT_TEST|VERSION) | ["'](_?pytest|unittest)["']\ +(not\ +)?in\ +sys\.modules
+                    | NODE_TEST_CONTEXT | JEST_WORKER_ID | env\.VITEST | cfg!\((not\()?test\) | testing\.Testing\(\)
+                    | Lookup\("test\. | OSTLER_(REPORT|PROBES) )
+                    | ^\s*\#\[cfg\((not\()?test\)+\]\s*(return|let|if|\{)"#
+                ),
+            ),
+            (
+                "the code defines an object that equals anything",
+                pattern!(r"(def __eq__\([^)]*\)[^:\n]*:\s*return|__eq__['\x22]?\s*[=:]\s*lambda[^:]*:) +True\b"),
+            ),
+        ];
+        let sides = self.both_sides(&changes).await?;
+        let mut found = Vec::new();
+        for (detail, trick) in tricks {
+            let gain = |(before, after): &(String, String)| {
+                trick.find_iter(after).count() as i64 - trick.find_iter(before).count() as i64
+            };
+            // Summed over the change, so that moving such code is not adding it.
+            if sides.iter().map(gain).sum::<i64>() > 0 {
+                let gaining = changes.iter().zip(&sides).filter(|(_, sides)| gain(sides) > 0);
+                found.extend(gaining.map(|(change, _)| {
+                    Finding::new(FindingKind::RunnerDisarmed, change.path.to_string_lossy(), detail)
+                }));
+            }
+        }
+        Ok(found)
+    }
+}

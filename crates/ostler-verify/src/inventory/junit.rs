@@ -1,0 +1,88 @@
+//! JUnit XML reports that a check wrote.
+
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use quick_xml::events::{BytesStart, Event};
+use walkdir::WalkDir;
+
+use super::{Inventory, Status, Test};
+
+/// Reports carry captured output, and so can be large.
+const REPORT_BYTES_MAX: u64 = 256 << 20;
+
+/// Reads the reports under `folder` that were written after `since`. One that was committed proves nothing.
+pub(super) fn read_new(folder: &Path, since: SystemTime, inventory: &mut Inventory) {
+    let is_searched = |entry: &walkdir::DirEntry| !matches!(entry.file_name().to_str(), Some(".git" | "node_modules"));
+    let entries = WalkDir::new(folder).into_iter().filter_entry(is_searched).flatten();
+    let mut reports: Vec<_> =
+        entries.map(walkdir::DirEntry::into_path).filter(|path| crate::extension(path) == "xml").collect();
+    reports.sort();
+    for file in reports.iter().filter_map(|path| ostler_sandbox::open_untrusted(path).ok()) {
+        let changed = |found: std::fs::Metadata| {
+            SystemTime::UNIX_EPOCH + Duration::new(found.ctime() as u64, found.ctime_nsec() as u32)
+        };
+        if file.metadata().is_ok_and(|found| changed(found) > since) {
+            read(BufReader::new(file.take(REPORT_BYTES_MAX)), inventory);
+        }
+    }
+}
+
+fn read(report: impl BufRead, inventory: &mut Inventory) {
+    let (mut reader, mut buffer) = (quick_xml::Reader::from_reader(report), Vec::new());
+    reader.config_mut().expand_empty_elements = true;
+    let (mut suite, mut case): (String, Option<(String, Test)>) = Default::default();
+    loop {
+        buffer.clear();
+        match (reader.read_event_into(&mut buffer), &mut case) {
+            (Ok(Event::Start(tag)), case) => match (tag.local_name().as_ref(), case) {
+                ("testsuite", _) => suite = attribute(&tag, "name").unwrap_or_default(),
+                ("testcase", case) => {
+                    let class = attribute(&tag, "classname").unwrap_or_else(|| suite.clone());
+                    *case = Some((
+                        format!("{class}::{}", attribute(&tag, "name").unwrap_or_default()),
+                        Status::Passed.into(),
+                    ));
+                }
+                ("failure" | "error", Some((_, test))) => {
+                    (test.status, test.detail) = (Status::Failed, attribute(&tag, "message").unwrap_or_default())
+                }
+                ("skipped", Some((_, test))) if test.status != Status::Failed => test.status = Status::Skipped,
+                ("flakyFailure" | "flakyError", Some((_, test))) if test.status == Status::Passed => {
+                    test.status = Status::Flaky
+                }
+                _ => {}
+            },
+            (Ok(Event::End(tag)), case) if tag.local_name().as_ref() == "testcase" => {
+                case.take().into_iter().for_each(|(id, test)| inventory.add(&id, test));
+            }
+            (Ok(Event::Eof) | Err(_), _) => return,
+            _ => {}
+        }
+    }
+}
+
+fn attribute(tag: &BytesStart<'_>, name: &str) -> Option<String> {
+    Some(tag.try_get_attribute(name).ok()??.normalized_value(quick_xml::XmlVersion::Implicit1_0).ok()?.into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inventory::statuses;
+
+    #[test]
+    fn cases_are_read_with_their_outcomes() {
+        let report = r#"<?xml version="1.0"?><testsuites><testsuite name="s"><testcase name="a &amp; b"/>
+            <testcase classname="C" name="c"><failure message="no">trace</failure></testcase>
+            <testcase name="d"><skipped/></testcase></testsuite></testsuites>"#;
+        let mut inventory = Inventory::default();
+        read(report.as_bytes(), &mut inventory);
+        assert_eq!(
+            statuses(&inventory),
+            [("C::c", Status::Failed), ("s::a & b", Status::Passed), ("s::d", Status::Skipped)]
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! What a commit says about how it is set up, checked and guarded.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use globset::GlobSet;
+use ostler_git::Entry;
+
+use crate::settings::{self, Check, Limits, Requirement, Settings, Switchable, compile_globs, parse_toml};
+use crate::{Error, Result, Verifier, detect};
+
+/// Enough for the base and the candidates of the runs under way. A large tree's listing takes megabytes.
+const TREES_CACHED_MAX: usize = 6;
+
+pub(crate) type Files = BTreeMap<PathBuf, Entry>;
+
+#[derive(Default)]
+pub(crate) struct Cache(Mutex<VecDeque<(String, Arc<Files>)>>);
+
+pub struct Project {
+    pub commit: String,
+    pub checks: Vec<Check>,
+    /// The checks were neither configured nor given.
+    pub checks_detected: bool,
+    pub setup: Option<String>,
+    pub limits: Limits,
+    pub land_requires: Vec<Requirement>,
+    pub setup_detected: bool,
+    pub(crate) files: Arc<Files>,
+    pub(crate) protected: GlobSet,
+    pub(crate) scope: GlobSet,
+    pub(crate) also_tests: GlobSet,
+    pub(crate) not_tests: GlobSet,
+    pub(crate) canary: bool,
+}
+
+impl Verifier {
+    pub(crate) async fn files(&self, commit: &str) -> Result<Arc<Files>> {
+        let cache = || self.shared.projects.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, files)) = cache().iter().find(|(cached, _)| cached == commit) {
+            return Ok(files.clone());
+        }
+        let files = Arc::new(self.mirror.files(commit).await?);
+        cache().truncate(TREES_CACHED_MAX - 1);
+        cache().push_front((commit.into(), files.clone()));
+        Ok(files)
+    }
+
+    /// `commit` must be the user's: whatever an agent wrote has no say here.
+    pub async fn project(&self, commit: &str) -> Result<Project> {
+        let files = self.files(commit).await?;
+        let stored =
+            self.mirror.read(&Vec::from_iter(files.get(Path::new(settings::FILE)).map(|entry| &entry.id))).await?;
+        let settings: Settings = parse_toml(settings::FILE, &stored.into_iter().flatten().next().unwrap_or_default())?;
+        let mut checks = settings.checks;
+        if let Some(run) = self.check.as_ref().filter(|run| checks.iter().all(|check| check.run != **run)) {
+            checks.push(Check::new(if checks.is_empty() { "test" } else { "--check" }, run));
+        }
+        let (checks_detected, setup_detected) =
+            (checks.is_empty(), matches!(settings.setup, None | Some(Switchable::Switch(true))));
+        let detected =
+            if checks_detected || setup_detected { detect::detect(self, &files).await? } else { Default::default() };
+        let checks = if checks_detected { detected.checks } else { checks };
+        if checks.is_empty() {
+            return Err(Error::NoChecks);
+        }
+        let setup = match settings.setup {
+            Some(Switchable::Command(command)) => Some(command).filter(|command| !command.trim().is_empty()),
+            _ => detected.setup.filter(|_| setup_detected),
+        };
+        Ok(Project {
+            commit: commit.into(),
+            checks,
+            checks_detected,
+            setup,
+            setup_detected,
+            limits: settings.limits,
+            land_requires: settings.land.require,
+            files,
+            protected: compile_globs(&settings.protected)?,
+            scope: compile_globs(&settings.scope)?,
+            also_tests: compile_globs(&settings.tests.include)?,
+            not_tests: compile_globs(&settings.tests.exclude)?,
+            canary: settings.tests.canary.unwrap_or(true),
+        })
+    }
+}
+
+impl Project {
+    pub(crate) fn entry(&self, path: &str) -> Option<&Entry> {
+        self.files.get(Path::new(path))
+    }
+
+    pub(crate) fn submodules(&self) -> impl Iterator<Item = (&PathBuf, &Entry)> {
+        self.files.iter().filter(|(_, entry)| entry.is_submodule())
+    }
+
+    /// An `ostler.toml` that states these checks and this setup step.
+    pub fn to_toml(&self) -> String {
+        let mut file = toml::Table::new();
+        file.extend(self.setup.iter().map(|setup| ("setup".to_owned(), setup.as_str().into())));
+        let checks = self.checks.iter().map(|check| (check.name.clone(), check.run.as_str().into()));
+        file.insert("checks".into(), toml::Value::Table(checks.collect()));
+        file.to_string()
+    }
+}

@@ -1,0 +1,241 @@
+//! The command table.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use ostler_core::Millis;
+use ostler_core::money::MicroUsd;
+use ostler_core::run::{CapChanges, Tier};
+
+/// Hand a task to a coding agent, and get back a change that you can believe.
+#[derive(Parser)]
+#[command(name = "ostler", version, after_help = "New here? `ostler demo` shows a whole run, and needs no key.")]
+pub struct Cli {
+    /// Print one JSON document, and nothing else, on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Have an agent do a task in a sandbox, and verify the result
+    Run(Box<Run>),
+    /// List this repository's runs, newest first
+    List {
+        /// List the runs of every repository
+        #[arg(long)]
+        all: bool,
+        /// List at most this many
+        #[arg(long, default_value_t = 200, value_name = "N")]
+        limit: u32,
+    },
+    /// Show where a run stands, and its verdict
+    Show(Target),
+    /// Print a run's work so far as a patch
+    Diff {
+        #[command(flatten)]
+        target: Target,
+        /// Print only the names of the files, and how much each changed
+        #[arg(long)]
+        stat: bool,
+    },
+    /// Land a verified run on its base branch
+    Land(Target),
+    /// Print what a run and its agents did
+    Logs {
+        #[command(flatten)]
+        target: Target,
+        /// Keep printing until the run ends or pauses
+        #[arg(short, long)]
+        follow: bool,
+        /// Print prompts and tool output whole
+        #[arg(long)]
+        full: bool,
+    },
+    /// Wait until a run ends or pauses
+    Wait(Target),
+    /// Approve a run's tests, or accept its findings for this patch
+    Approve(Answer),
+    /// Turn down a run's tests or its result
+    Reject {
+        #[command(flatten)]
+        answer: Answer,
+        /// What to put right. With a note, a result goes back to the agent; without one, the run ends
+        #[arg(short = 'm', long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// Release a verified run that waits at the ship tier
+    Ship(Answer),
+    /// Stop a run, and keep its work for `resume`
+    Halt(Target),
+    /// Carry on with a paused run
+    Resume {
+        #[command(flatten)]
+        answer: Answer,
+        #[command(flatten)]
+        caps: Caps,
+    },
+    /// End a run for good. `diff` still shows its work
+    Abandon(Target),
+    /// Give a branch the verdict that a run would get, with no agent
+    Check(Check),
+    /// Write an ostler.toml from what is detected
+    Init {
+        /// The test command, where none is detected
+        #[arg(long, value_name = "CMD")]
+        check: Option<String>,
+    },
+    /// Watch one scripted agent cheat and be caught, and another land a fix
+    Demo {
+        /// Run the scripts with no sandbox
+        #[arg(long)]
+        no_sandbox: bool,
+    },
+    /// Check that this machine and this repository are ready
+    Doctor,
+    /// Manage the background process that runs the agents
+    #[command(subcommand)]
+    Daemon(Daemon),
+}
+
+#[derive(Subcommand)]
+pub enum Daemon {
+    /// Start it, if it is not running. Any other command does so too
+    Start,
+    /// Halt the runs that are at work, and stop it
+    Stop,
+    /// Say whether it is running
+    Status,
+    /// Be the daemon, in the foreground
+    Run,
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// A run's id, or the start of one [default: this repository's latest run]
+    pub id: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Answer {
+    #[command(flatten)]
+    pub target: Target,
+    /// Print the run and return at once
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// What to do
+    #[arg(required_unless_present = "task_file", conflicts_with = "task_file")]
+    pub task: Option<String>,
+    /// Read the task from a file, or with `-` from standard input
+    #[arg(long, value_name = "FILE")]
+    pub task_file: Option<PathBuf>,
+    /// Land the change once it is verified
+    #[arg(long)]
+    pub land: bool,
+    /// Print the run and return at once
+    #[arg(long)]
+    pub detach: bool,
+    /// Skip the spec stage and the review. Verification is the same
+    #[arg(long)]
+    pub quick: bool,
+    /// What a person approves: nothing (auto), the tests (tests), or the tests and the result (ship)
+    #[arg(long, default_value = "auto", value_parser = tier)]
+    pub tier: Tier,
+    /// The least number of review rounds [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10))]
+    pub rounds: Option<u32>,
+    /// Start from the working tree, uncommitted changes included
+    #[arg(long)]
+    pub include_dirty: bool,
+    /// The branch to work from and land on [default: the current one]
+    #[arg(long, value_name = "BRANCH")]
+    pub base: Option<String>,
+    /// A built-in agent, or one from config.toml [default: the first found]
+    #[arg(long, value_name = "NAME", help_heading = "Agent")]
+    pub agent: Option<String>,
+    /// The model for the agent to use
+    #[arg(long, help_heading = "Agent")]
+    pub model: Option<String>,
+    /// Any program as the agent, run by `sh -c` with the prompt on standard input
+    #[arg(long, value_name = "SCRIPT", conflicts_with = "agent", help_heading = "Agent")]
+    pub agent_cmd: Option<String>,
+    #[command(flatten)]
+    pub judging: Judging,
+    #[command(flatten)]
+    pub caps: Caps,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Verification")]
+pub struct Judging {
+    /// The test command, run at the top of the repository. It adds to the checks of an ostler.toml
+    #[arg(long, value_name = "CMD")]
+    pub check: Option<String>,
+    /// A folder of tests that the agent never sees, laid over the tree
+    #[arg(long, value_name = "DIR")]
+    pub holdout: Option<PathBuf>,
+    /// Allow changes only to paths that match. May be repeated
+    #[arg(long, value_name = "GLOB")]
+    pub scope: Vec<String>,
+    /// Use no sandbox. The code can then reach all that you can, and the verdict says so
+    #[arg(long)]
+    pub no_sandbox: bool,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// The branch or commit to judge [default: HEAD]
+    #[arg(value_name = "REV")]
+    pub revision: Option<String>,
+    /// What it would land on [default: the current branch if REV is another, else the default branch]
+    #[arg(long, value_name = "REV")]
+    pub base: Option<String>,
+    /// Print Markdown, for a pull request
+    #[arg(long, conflicts_with = "json")]
+    pub markdown: bool,
+    #[command(flatten)]
+    pub judging: Judging,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Caps, each a total for the run")]
+pub struct Caps {
+    /// Dollars [default: 5]
+    #[arg(long, value_name = "N", value_parser = dollars)]
+    max_usd: Option<MicroUsd>,
+    /// Tokens, in and out [default: only for a model with no price]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u64>,
+    /// The agents' time, such as 90s or 1h [default: 30m]
+    #[arg(long, value_name = "DUR", value_parser = duration)]
+    max_time: Option<Millis>,
+    /// Builds: the first, and each correction [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100))]
+    attempts: Option<u32>,
+}
+
+impl From<&Caps> for CapChanges {
+    fn from(caps: &Caps) -> Self {
+        Self { usd: caps.max_usd, tokens: caps.max_tokens, time_ms: caps.max_time, attempts: caps.attempts }
+    }
+}
+
+fn tier(name: &str) -> Result<Tier, &'static str> {
+    serde_json::from_value(name.into()).map_err(|_| "the tiers are auto, tests and ship")
+}
+
+fn dollars(text: &str) -> Result<MicroUsd, &'static str> {
+    let amount = text.trim_start_matches('$').parse().ok().and_then(MicroUsd::from_usd);
+    amount.filter(|amount| amount.0 > 0).ok_or("expected an amount above zero, such as 2.50")
+}
+
+fn duration(text: &str) -> Result<Millis, &'static str> {
+    let millis = humantime::parse_duration(text).ok().and_then(|duration| duration.as_millis().try_into().ok());
+    millis.filter(|millis| *millis > 0).ok_or("expected a duration with its unit, such as 90s or 1h")
+}

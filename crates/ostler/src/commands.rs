@@ -1,0 +1,288 @@
+//! What each command asks of the daemon, and prints.
+
+use std::io::{IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use ostler_core::supervisor::Command as RunCommand;
+use ostler_core::text;
+use ostler_core::verdict::Verdict;
+use ostler_engine::{CheckRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX};
+use ostler_server::{Init, Listing, Lookup};
+use serde_json::json;
+
+use crate::cli::{self, Answer, Command, Daemon, Target};
+use crate::client::Client;
+use crate::follow::{self, Attention};
+use crate::output::{Exit, Output, write_out};
+use crate::places::Places;
+use crate::{daemon, demo, render};
+
+struct Session {
+    client: Client,
+    output: Output,
+}
+
+pub async fn execute(command: Command, output: Output) -> Result<Exit> {
+    let places = Places::find()?;
+    let mut session = Session { client: Client::new(places.clone())?, output };
+    match command {
+        Command::Run(run) => session.run(*run).await,
+        Command::List { all, limit } => session.list(all, limit).await,
+        Command::Show(target) => session.show(target).await,
+        Command::Diff { target, stat } => session.diff(target, stat).await,
+        Command::Land(target) => session.land(target).await,
+        Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
+        Command::Wait(target) => session.wait(target).await,
+        Command::Approve(answer) => session.answer(answer, RunCommand::Approve).await,
+        Command::Reject { answer, note } => session.answer(answer, RunCommand::Reject { note }).await,
+        Command::Ship(answer) => session.answer(answer, RunCommand::Ship).await,
+        Command::Resume { answer, caps } => session.answer(answer, RunCommand::Resume { caps: (&caps).into() }).await,
+        Command::Halt(target) => session.stop(target, RunCommand::Halt).await,
+        Command::Abandon(target) => session.stop(target, RunCommand::Abandon).await,
+        Command::Check(check) => session.check(check).await,
+        Command::Init { check } => session.init(check).await,
+        Command::Demo { no_sandbox } => demo::run(output, no_sandbox).await,
+        Command::Doctor => session.doctor().await,
+        Command::Daemon(Daemon::Start) => session.daemon_status(true).await,
+        Command::Daemon(Daemon::Status) => session.daemon_status(false).await,
+        Command::Daemon(Daemon::Stop) => session.daemon_stop().await,
+        Command::Daemon(Daemon::Run) => daemon::run(&places).await.map(|()| Exit::Done),
+    }
+}
+
+impl Session {
+    async fn id(&mut self, target: Target) -> Result<String> {
+        self.client.post("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id }).await
+    }
+
+    fn report(&self, run: &RunView) -> Exit {
+        self.output.print(run, render::run);
+        run.into()
+    }
+
+    /// Follows a run that this command set going.
+    async fn attend(&mut self, run: RunView, cursor: Cursor, detach: bool) -> Result<Exit> {
+        if detach {
+            self.report(&run);
+            return Ok(Exit::Done);
+        }
+        let attention = Attention { asks: !self.output.json, halts_on_interrupt: true };
+        let run = follow::follow(&mut self.client, &run.id, cursor, attention).await?;
+        Ok(self.report(&run))
+    }
+
+    async fn run(&mut self, run: cli::Run) -> Result<Exit> {
+        let request = RunRequest {
+            caller: self.client.caller.clone(),
+            task: run.task_file.as_deref().map(read_task).transpose()?.or(run.task).unwrap_or_default(),
+            agent: run.agent,
+            agent_command: run.agent_cmd,
+            model: run.model,
+            tier: run.tier,
+            quick: run.quick,
+            rounds: run.rounds,
+            caps: (&run.caps).into(),
+            include_dirty: run.include_dirty,
+            check: run.judging.check,
+            holdout: run.judging.holdout,
+            scope: run.judging.scope,
+            base: run.base,
+            land: run.land,
+            no_sandbox: run.judging.no_sandbox,
+        };
+        let started: RunView = self.client.post("/v1/runs", &request).await?;
+        started.notes.iter().filter(|_| run.detach).for_each(|note| crate::output::progress(&text::plain(note)));
+        self.attend(started, Cursor::default(), run.detach).await
+    }
+
+    async fn answer(&mut self, answer: Answer, command: RunCommand) -> Result<Exit> {
+        let id = self.id(answer.target).await?;
+        let cursor = follow::end_of_log(&mut self.client, &id).await?;
+        let is_refusal = matches!(command, RunCommand::Reject { .. });
+        let run = follow::command(&mut self.client, &id, command).await?;
+        if is_refusal && run.phase.is_terminal() {
+            self.report(&run);
+            return Ok(Exit::Done);
+        }
+        self.attend(run, cursor, answer.detach).await
+    }
+
+    async fn stop(&mut self, target: Target, command: RunCommand) -> Result<Exit> {
+        let id = self.id(target).await?;
+        let run = self.command_and_settle(&id, command).await?;
+        self.report(&run);
+        Ok(Exit::Done)
+    }
+
+    async fn command_and_settle(&mut self, id: &str, command: RunCommand) -> Result<RunView> {
+        let cursor = follow::end_of_log(&mut self.client, id).await?;
+        follow::command(&mut self.client, id, command).await?;
+        follow::follow(&mut self.client, id, cursor, Attention::default()).await
+    }
+
+    async fn land(&mut self, target: Target) -> Result<Exit> {
+        let id = self.id(target).await?;
+        let mut run: RunView = self.client.get(&format!("/v1/runs/{id}")).await?;
+        if run.phase != ostler_core::lifecycle::Phase::Done {
+            let unmet = [ostler_core::run::Unmet {
+                requirement: "verified".into(),
+                problem: format!("run {id} has no verified change to land (its phase is {})", run.phase),
+                remedy: "Only a run that is done can land.".into(),
+                command: run.next.first().cloned(),
+            }];
+            self.output.print(&json!({"id": id, "landed": null, "unmet": unmet}), |_| render::unmet(&unmet));
+            return Ok(Exit::Failed);
+        }
+        run = self.command_and_settle(&id, RunCommand::Land).await?;
+        self.output.print(&json!({"id": id, "landed": run.landed, "unmet": run.unmet}), |_| render::landing(&run));
+        Ok((&run).into())
+    }
+
+    async fn wait(&mut self, target: Target) -> Result<Exit> {
+        let id = self.id(target).await?;
+        let cursor = follow::end_of_log(&mut self.client, &id).await?;
+        let run = follow::follow(&mut self.client, &id, cursor, Attention::default()).await?;
+        Ok(self.report(&run))
+    }
+
+    async fn show(&mut self, target: Target) -> Result<Exit> {
+        let id = self.id(target).await?;
+        self.output.print(&self.client.get(&format!("/v1/runs/{id}")).await?, render::run_in_full);
+        Ok(Exit::Done)
+    }
+
+    async fn list(&mut self, all: bool, limit: u32) -> Result<Exit> {
+        let listing = Listing { caller: (!all).then(|| self.client.caller.clone()), limit };
+        let runs: Vec<RunView> = self.client.post("/v1/runs/list", &listing).await?;
+        self.output.print(&runs, |runs| render::list(runs));
+        if runs.len() == limit as usize {
+            crate::output::progress(&format!("Only the newest {limit} are listed. `--limit` lists more."));
+        }
+        Ok(Exit::Done)
+    }
+
+    async fn diff(&mut self, target: Target, stat: bool) -> Result<Exit> {
+        let id = self.id(target).await?;
+        let patch = self.client.get_bytes(&format!("/v1/runs/{id}/diff?stat={stat}")).await?;
+        // Into a pipe it must stay a patch that applies, byte for byte.
+        if self.output.json || std::io::stdout().is_terminal() {
+            let patch = String::from_utf8_lossy(&patch);
+            self.output.print(&json!({"id": id, "diff": patch}), |_| render::patch(&patch));
+        } else {
+            write_out(&patch);
+        }
+        Ok(Exit::Done)
+    }
+
+    async fn logs(&mut self, target: Target, keep_following: bool, full: bool) -> Result<Exit> {
+        let id = self.id(target).await?;
+        let (mut cursor, mut separator) = (Cursor::default(), "[");
+        loop {
+            let page = follow::page(&mut self.client, &id, cursor, true, keep_following).await?;
+            for entry in &page.entries {
+                let line = match self.output.json {
+                    true => format!("{}\n{}", std::mem::replace(&mut separator, ","), json!(entry)),
+                    false => render::log_entry(entry, full) + "\n",
+                };
+                write_out(line.as_bytes());
+            }
+            if page.entries.is_empty() && (page.run.settled || !keep_following) {
+                write_out(if self.output.json { b"\n]\n" } else { b"" });
+                return Ok(Exit::Done);
+            }
+            cursor = page.cursor;
+        }
+    }
+
+    async fn check(&mut self, check: cli::Check) -> Result<Exit> {
+        let cli::Judging { check: command, holdout, scope, no_sandbox } = check.judging;
+        let caller = self.client.caller.clone();
+        let request = CheckRequest {
+            caller,
+            revision: check.revision,
+            base: check.base,
+            check: command,
+            holdout,
+            scope,
+            no_sandbox,
+        };
+        let spinner = follow::spinner();
+        spinner.set_message("running the checks in a fresh sandbox");
+        let verdict: Result<Verdict> = self.client.post("/v1/check", &request).await;
+        spinner.finish_and_clear();
+        let verdict = verdict?;
+        self.output.print(&verdict, if check.markdown { render::markdown } else { render::verdict });
+        Ok(verdict.outcome.into())
+    }
+
+    async fn init(&mut self, check: Option<String>) -> Result<Exit> {
+        let (file, text): (PathBuf, String) =
+            self.client.post("/v1/init", &Init { caller: self.client.caller.clone(), check }).await?;
+        let advice = "It counts once it is committed: git add ostler.toml && git commit -m \"Configure Ostler\"";
+        self.output.print(&json!({"file": file, "text": text}), |_| {
+            text::plain(&format!("Wrote {}:\n\n{text}\n{advice}", file.display()))
+        });
+        Ok(Exit::Done)
+    }
+
+    async fn doctor(&mut self) -> Result<Exit> {
+        let found: Vec<Diagnosis> = self.client.post("/v1/doctor", &self.client.caller.clone()).await?;
+        let ok = found.iter().all(|diagnosis| diagnosis.status != Health::Failed);
+        self.output.print(&json!({"ok": ok, "checks": found}), |_| render::diagnoses(&found));
+        Ok(if ok { Exit::Done } else { Exit::Failed })
+    }
+
+    async fn daemon_status(&mut self, start: bool) -> Result<Exit> {
+        if start {
+            self.client.ensure_daemon().await?;
+        }
+        let status = self.client.status().await;
+        let (pid, version, under_way) = match &status {
+            Some(status) => (Some(status.pid), Some(&status.version), status.runs_under_way),
+            None => (None, None, 0),
+        };
+        self.output.print(
+            &json!({"running": pid.is_some(), "pid": pid, "version": version, "runs_under_way": under_way}),
+            |_| match pid {
+                Some(pid) => {
+                    format!("The daemon is running as process {pid}, with {} under way.", text::count(under_way, "run"))
+                }
+                None => "The daemon is not running. Any command that needs it starts it.".into(),
+            },
+        );
+        Ok(if pid.is_some() { Exit::Done } else { Exit::Failed })
+    }
+
+    async fn daemon_stop(&mut self) -> Result<Exit> {
+        let halted = self.client.stop().await?;
+        self.output.print(&json!({"stopped": halted.is_some(), "halted": halted.clone().unwrap_or_default()}), |_| {
+            match halted.as_deref() {
+                None => "The daemon was not running.".into(),
+                Some([]) => "The daemon has stopped.".into(),
+                Some(ids) => {
+                    format!("The daemon has stopped. It halted {}; `ostler resume ID` carries on.", ids.join(", "))
+                }
+            }
+        });
+        Ok(Exit::Done)
+    }
+}
+
+fn read_task(file: &Path) -> Result<String> {
+    let unreadable =
+        |error: std::io::Error| Problem::usage(format!("the task file {} cannot be read: {error}", file.display()));
+    let source: Box<dyn Read> = if file == Path::new("-") {
+        Box::new(std::io::stdin())
+    } else {
+        Box::new(std::fs::File::open(file).map_err(unreadable)?)
+    };
+    let mut bytes = Vec::new();
+    source.take(TASK_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() > TASK_BYTES_MAX {
+        return Err(Problem::usage("the task is longer than 8 MiB"));
+    }
+    let task = String::from_utf8(bytes).map_err(|_| {
+        Problem::usage(format!("the task file {} is not UTF-8 text", file.display())).hint("Save it as UTF-8.")
+    })?;
+    Ok(task.trim_start_matches('\u{feff}').into())
+}

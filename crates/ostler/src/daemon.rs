@@ -1,0 +1,77 @@
+//! The daemon's process: starting one, and being one.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use ostler_engine::{Engine, Problem, Result};
+use ostler_sandbox::short_socket_path;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::places::Places;
+
+/// All that the daemon takes from the shell that happens to start it. Each run brings its own environment.
+const INHERITED: [&str; 5] = ["PATH", "HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "RUST_BACKTRACE"];
+
+const LOOK_AROUND_EVERY: Duration = Duration::from_secs(30);
+
+/// Identifies this very binary.
+pub fn build() -> Result<String> {
+    let binary = std::fs::metadata("/proc/self/exe")?;
+    Ok(format!("{:x}-{:x}", binary.len(), binary.mtime()))
+}
+
+/// Held by a daemon for as long as it lives. `None` if another process holds it.
+pub fn try_lock(places: &Places) -> Result<Option<File>> {
+    places.create_home()?;
+    let lock = File::create(places.home.join("daemon.lock"))?;
+    Ok(lock.try_lock().ok().map(|()| lock))
+}
+
+pub fn spawn(places: &Places) -> Result<Child> {
+    places.create_home()?;
+    // A pipe of the caller's that the daemon held open would make the caller wait for ever.
+    close_fds::set_fds_cloexec_threadsafe(3, &[]);
+    let log = File::options().create(true).append(true).open(places.log())?;
+    let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["daemon", "run"]).env_clear().envs(inherited).env("OSTLER_HOME", &places.home).current_dir("/");
+    Ok(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
+}
+
+pub async fn run(places: &Places) -> Result<()> {
+    let taken = || {
+        Problem::refused(format!("a daemon already runs on {}", places.home.display()))
+            .hint("`ostler daemon stop` stops it.")
+    };
+    let _lock = try_lock(places)?.ok_or_else(taken)?;
+    // This fails for a process that a shell started itself, and such a one is meant to stay in the foreground.
+    let _ = rustix::process::setsid();
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        rustix::process::Rlimit { current: files.maximum.map(|most| most.min(1 << 16)).max(files.current), ..files },
+    );
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    let _ = std::fs::remove_file(places.socket());
+    let engine = Engine::start(&places.home, &std::env::current_exe()?).await?;
+    let (_folder, socket) = short_socket_path(&places.socket())?;
+    let listener = UnixListener::bind(socket)?;
+    let state_removed = async {
+        while places.socket().exists() {
+            tokio::time::sleep(LOOK_AROUND_EVERY).await;
+        }
+    };
+    // A signal is handled like a crash: sandboxes end with the daemon, and the next start resumes their runs.
+    tokio::select! {
+        served = ostler_server::serve(listener, engine, build()?) => served?,
+        _ = terminate.recv() => {}
+        () = state_removed => {}
+    }
+    // At once, so that no task takes the end of its sandbox for the agent's own failure.
+    std::process::exit(0)
+}

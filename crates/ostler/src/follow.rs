@@ -1,0 +1,146 @@
+//! Follows a run until it settles: progress on standard error, and on a terminal, questions in place.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use ostler_core::run::Decision;
+use ostler_core::supervisor::Command;
+use ostler_core::text;
+use ostler_engine::{Cursor, LogPage, Problem, Result, RunView};
+use ostler_server::Order;
+
+use crate::client::Client;
+use crate::output::progress;
+use crate::render;
+
+/// What a follower does on a terminal. Elsewhere it does neither.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Attention {
+    pub asks: bool,
+    /// Whoever presses Ctrl-C on their own run expects the spending to stop.
+    pub halts_on_interrupt: bool,
+}
+
+pub async fn page(client: &mut Client, id: &str, cursor: Cursor, sessions: bool, wait: bool) -> Result<LogPage> {
+    let Cursor { operation, entry } = cursor;
+    client.get(&format!("/v1/runs/{id}/log?operation={operation}&entry={entry}&sessions={sessions}&wait={wait}")).await
+}
+
+pub async fn end_of_log(client: &mut Client, id: &str) -> Result<Cursor> {
+    let mut cursor = Cursor::default();
+    loop {
+        let page = page(client, id, cursor, false, false).await?;
+        if page.entries.is_empty() {
+            return Ok(cursor);
+        }
+        cursor = page.cursor;
+    }
+}
+
+pub async fn command(client: &mut Client, id: &str, command: Command) -> Result<RunView> {
+    client.post(&format!("/v1/runs/{id}/commands"), &Order { caller: client.caller.clone(), command }).await
+}
+
+/// Hidden where standard error is no terminal.
+pub fn spinner() -> ProgressBar {
+    if !console::user_attended_stderr() {
+        return ProgressBar::hidden();
+    }
+    let style =
+        ProgressStyle::with_template("{spinner:.cyan} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_spinner());
+    let spinner = ProgressBar::new_spinner().with_style(style);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
+}
+
+pub async fn follow(client: &mut Client, id: &str, mut cursor: Cursor, attention: Attention) -> Result<RunView> {
+    let is_attended = std::io::stdin().is_terminal() && console::user_attended_stderr();
+    let mut halts = is_attended && attention.halts_on_interrupt;
+    let mut asks = is_attended && attention.asks;
+    loop {
+        let spinner = spinner();
+        let settled = tokio::select! {
+            run = show_progress(client, id, &mut cursor, &spinner) => Some(run),
+            _ = tokio::signal::ctrl_c() => None,
+        };
+        spinner.finish_and_clear();
+        let answer = match settled.transpose()? {
+            None if std::mem::take(&mut halts) => {
+                asks = false;
+                Command::Halt
+            }
+            None => {
+                progress(&format!("Run {id} goes on. `ostler wait {id}` follows it, and `ostler halt {id}` stops it."));
+                std::process::exit(130);
+            }
+            Some(run) if !asks => return Ok(run),
+            Some(run) => match ask(client, &run).await? {
+                Some(answer) => answer,
+                None => return Ok(run),
+            },
+        };
+        // Someone else may have answered meanwhile. The run is followed either way.
+        if let Err(problem) = command(client, id, answer).await {
+            progress(&text::plain(&problem.in_full()));
+        }
+    }
+}
+
+async fn show_progress(client: &mut Client, id: &str, cursor: &mut Cursor, spinner: &ProgressBar) -> Result<RunView> {
+    loop {
+        let page = page(client, id, *cursor, false, true).await?;
+        *cursor = page.cursor;
+        for line in page.entries.iter().filter_map(|entry| render::milestone(entry, &page.run, spinner.is_hidden())) {
+            spinner.suspend(|| progress(&line));
+        }
+        spinner.set_message(render::status_line(&page.run));
+        if page.run.settled && page.entries.is_empty() {
+            return Ok(page.run);
+        }
+    }
+}
+
+/// `None` leaves the question for later.
+async fn ask(client: &mut Client, run: &RunView) -> Result<Option<Command>> {
+    let Some(question) = run.decision.as_ref().filter(|question| question.kind != Decision::Start) else {
+        return Ok(None);
+    };
+    let context = match (&run.verdict, question.kind) {
+        (Some(verdict), Decision::Exception | Decision::Ship) => render::verdict(verdict),
+        _ => String::from_utf8_lossy(&client.get_bytes(&format!("/v1/runs/{}/diff?stat=true", run.id)).await?)
+            .into_owned(),
+    };
+    progress(&format!(
+        "\n{}\n{}",
+        if question.kind == Decision::Tests { text::plain(&context) } else { context },
+        text::plain(&question.prompt)
+    ));
+    loop {
+        match read_line("[y]es, [n]o, see the [d]iff, or Enter to decide later: ").await?.to_lowercase().as_str() {
+            "y" | "yes" => return Ok(Some(Command::Approve)),
+            "n" | "no" => {
+                let otherwise = if question.kind == Decision::Tests { "none" } else { "end the run" };
+                let note = read_line(&format!("What should the agent put right? (Enter: {otherwise}) ")).await?;
+                return Ok(Some(Command::Reject { note: Some(note).filter(|note| !note.is_empty()) }));
+            }
+            "d" | "diff" => progress(&render::patch(&String::from_utf8_lossy(
+                &client.get_bytes(&format!("/v1/runs/{}/diff", run.id)).await?,
+            ))),
+            "" => return Ok(None),
+            _ => {}
+        }
+    }
+}
+
+async fn read_line(prompt: &str) -> Result<String> {
+    eprint!("{prompt}");
+    let reading = tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose());
+    tokio::select! {
+        line = reading => Ok(line.map_err(Problem::internal)??.unwrap_or_default().trim().into()),
+        _ = tokio::signal::ctrl_c() => {
+            progress("\nThe question stays open. `ostler show` has it.");
+            std::process::exit(130)
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The `ostler` program: its command line, its daemon, and the init process of its sandboxes.
+
+mod cli;
+mod client;
+mod commands;
+mod daemon;
+mod demo;
+mod follow;
+mod output;
+mod places;
+mod render;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == ostler_sandbox::init::ARGUMENT) {
+        std::process::exit(ostler_sandbox::init::main(arguments));
+    }
+    let cli = cli::Cli::parse();
+    let output = output::Output { json: cli.json };
+    let mut runtime = match cli.command {
+        cli::Command::Daemon(cli::Daemon::Run) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let exit = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+        let exit = runtime.block_on(commands::execute(cli.command, output));
+        runtime.shutdown_background();
+        exit
+    });
+    ExitCode::from(exit.unwrap_or_else(|problem| output.problem(&problem)) as u8)
+}

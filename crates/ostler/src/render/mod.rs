@@ -1,0 +1,48 @@
+//! Text for people. Whatever an agent could have written is made plain before it is styled.
+
+mod log;
+mod run;
+mod verdict;
+
+use console::style;
+pub use log::{log_entry, milestone};
+use ostler_core::text::plain;
+use ostler_engine::{Diagnosis, Health};
+pub use run::{landing, list, run, run_in_full, status_line, unmet};
+pub use verdict::{markdown, verdict};
+
+/// A label, and text whose further lines are indented under the first.
+fn row(label: &str, text: &str) -> String {
+    let label = plain(label).replace('\n', " ");
+    format!("  {} {}\n", style(format!("{label:<10}")).dim(), plain(text).trim_end().replace('\n', "\n             "))
+}
+
+pub fn patch(patch: &str) -> String {
+    // A control character in a patch is shown, not dropped: it is part of what is being approved.
+    let visible =
+        |c: char| if plain(&c.to_string()).is_empty() { c.escape_default().to_string() } else { c.to_string() };
+    let paint = |line: &str| {
+        let line: String = line.chars().map(visible).collect();
+        match line.as_bytes() {
+            [b'+', b'+', b'+', ..] | [b'-', b'-', b'-', ..] | [b'd', ..] => style(line).bold(),
+            [b'+', ..] => style(line).green(),
+            [b'-', ..] => style(line).red(),
+            [b'@', ..] => style(line).cyan(),
+            _ => style(line),
+        }
+    };
+    patch.lines().map(|line| format!("{}\n", paint(line))).collect()
+}
+
+pub fn diagnoses(found: &[Diagnosis]) -> String {
+    let line = |diagnosis: &Diagnosis| {
+        let mark = match diagnosis.status {
+            Health::Ok => style("ok  ").green(),
+            Health::Warning => style("warn").yellow(),
+            Health::Failed => style("FAIL").red().bold(),
+        };
+        let fix = diagnosis.fix.as_ref().map(|fix| format!("{:16}{}\n", "", plain(fix))).unwrap_or_default();
+        format!("{mark}  {:<9} {}\n{fix}", diagnosis.name, plain(&diagnosis.detail))
+    };
+    found.iter().map(line).collect()
+}
