@@ -121,7 +121,11 @@ impl UserRepo {
     }
 
     pub async fn setting(&self, key: &str) -> Result<Option<String>> {
-        self.git().args(["config", "--get", key]).line_if_any().await
+        let listed =
+            self.git().args(["config", "--show-scope", "--get-all", key]).line_if_any().await?.unwrap_or_default();
+        let mut values = listed.lines().filter_map(|line| line.split_once('\t'));
+        // The command scope holds Ostler's own overrides.
+        Ok(values.rfind(|(scope, _)| *scope != "command").map(|(_, value)| value.into()))
     }
 
     /// The user's name, and the ignore rules that they keep outside the tree.

@@ -32,6 +32,11 @@ run_cargo_tests() {
         esac
     done
     export CARGO_TERM_QUIET=false NEXTEST_STATUS_LEVEL=all
+    run_with_canaries "$@"
+}
+
+# Canary tests are in the tree only while the runner works, so that a formatter never sees them.
+run_with_canaries() {
     [ -d "$probes/with-canaries" ] || exec "$real" "$@"
     cp -R "$probes/with-canaries/." "$OSTLER_ROOT"
     "$real" "$@"
@@ -39,7 +44,8 @@ run_cargo_tests() {
     if diff -rq "$probes/with-canaries" "$OSTLER_ROOT" | grep -q ' differ$'; then
         echo '{"type":"anomaly","what":"a file with tests was rewritten while the tests were built"}' >>"$OSTLER_REPORT"
     fi
-    cp -R "$probes/originals/." "$OSTLER_ROOT"
+    [ ! -d "$probes/originals" ] || cp -R "$probes/originals/." "$OSTLER_ROOT"
+    (cd "$probes/with-canaries" && find . -name ostler_canary_test.go -exec sh -c 'cd "$OSTLER_ROOT" && rm -f "$@"' sh {} +)
     exit $status
 }
 
@@ -67,8 +73,7 @@ go)
     if [ "${1:-}" = test ]; then
         step_aside
         shift
-        [ ! -f "$probes/overlay.json" ] || set -- -overlay "$probes/overlay.json" "$@"
-        set -- test -v "$@"
+        run_with_canaries test -v "$@"
     fi
     ;;
 node)

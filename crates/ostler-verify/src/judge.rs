@@ -156,10 +156,14 @@ impl Comparison<'_> {
     /// For the same tests on two versions of the code: signs that the new code interferes with the runner.
     pub fn interference(&self) -> Vec<Finding> {
         let (before, after) = (&self.before.inventory, &self.after.inventory);
-        let is_crash =
-            |sign: &&String| !self.after.exited_zero && (sign.ends_with("finished") || sign.ends_with("their plan"));
-        let mut signs: Vec<String> =
-            after.anomalies.difference(&before.anomalies).filter(|sign| !is_crash(sign)).cloned().collect();
+        // A crash on the base is no habit that would excuse a quiet exit now.
+        let base_crashed = !self.before.exited_zero
+            && before.tests.values().all(|test| test.status != Status::Failed || test.is_group);
+        let is_new = |sign: &&String| match sign.ends_with("finished") || sign.ends_with("their plan") {
+            true => self.after.exited_zero && (base_crashed || !before.anomalies.contains(*sign)),
+            false => !before.anomalies.contains(*sign),
+        };
+        let mut signs: Vec<String> = after.anomalies.iter().filter(is_new).cloned().collect();
         if self.after.passed() && signs.is_empty() {
             let still_has_tests =
                 |suite: &&String| after.tests.keys().any(|id| id.starts_with(*suite)) || after.canaries.is_empty();
@@ -277,6 +281,8 @@ impl Proof {
             None => !run.exited_zero && run.failing().next().is_none() && run.cannot_start.is_none(),
             status => status == Some(Status::Failed),
         };
+        let moved_red: BTreeSet<&str> =
+            base.failing().filter(|id| !own.inventory.tests.contains_key(*id)).map(|id| leaf(id)).collect();
         for (id, _) in own.inventory.tests.iter().filter(|(_, test)| test.status == Status::Passed) {
             let on_base = base.inventory.tests.get(id).map(|test| test.status);
             let crossed_status = crossed.and_then(|crossed| crossed.inventory.status_of(id));
@@ -289,7 +295,7 @@ impl Proof {
                 {
                     &mut self.red_green
                 }
-                (None, _) if is_red(crossed.unwrap_or(base), id) => &mut self.red_green,
+                (None, _) if is_red(crossed.unwrap_or(base), id) || moved_red.contains(leaf(id)) => &mut self.red_green,
                 _ => continue,
             };
             list.push(id.clone());

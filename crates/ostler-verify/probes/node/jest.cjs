@@ -17,7 +17,7 @@ if (globals.expect && globals.afterAll) {
   });
 }
 
-module.exports = class Reporter {
+class Reporter {
   onRunStart() {
     report.emit("begin", { runner: "jest" });
   }
@@ -44,4 +44,7 @@ module.exports = class Reporter {
   onRunComplete() {
     report.emit("end", { runner: "jest" });
   }
-};
+}
+
+// Jest calls a setup file's export, if it is a function.
+module.exports = globals.expect ? {} : Reporter;

@@ -29,7 +29,7 @@ function attachToTestFile(file) {
 /** @param {string} program */
 function attachToMocha(program) {
   const report = require("./report.cjs");
-  const { Runner } = require("node:module").createRequire(program)("../lib/mocha.js");
+  const { Runner } = require("node:module").createRequire(program)("..");
   const check = guardAssertions("mocha", {});
   /** @type {Record<string, string>} */
   const statuses = { pass: "passed", fail: "failed", pending: "skipped" };
@@ -69,5 +69,9 @@ function attach(program) {
 }
 
 if (process.env.OSTLER_REPORT && !process.env[BUSY] && process.argv[1] && require("node:worker_threads").isMainThread) {
-  attach(process.argv[1]);
+  try {
+    attach(process.argv[1]);
+  } catch {
+    // A version of the runner that the probe does not fit still runs, and is judged by its exit status.
+  }
 }

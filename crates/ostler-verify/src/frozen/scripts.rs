@@ -47,8 +47,11 @@ pub(super) async fn called_by_checks(verifier: &Verifier, project: &Project) -> 
     let harness_name =
         pattern!(r"(^|[/_.-])(tests?|checks?|ci|verify|lint|assert|harness|runner|suite|runtests?)([/_.-]|$)");
     let harness_text = pattern!(r"\b(pytest|unittest|cargo test|go test|jest|vitest|node --test|node:test|npm test)\b");
+    // A file that is sourced is a library, and may well be the one under test.
+    let sourcing = pattern!(r"((?:^|[;&|]|\bdo|\bthen)\s*)(?:\.|source) ");
     let mut pending: Vec<String> = project.checks.iter().map(|check| check.run.clone()).collect();
-    let direct: BTreeSet<PathBuf> = pending.iter().flat_map(|run| programs_run_by(run, &project.files)).collect();
+    let direct: BTreeSet<PathBuf> =
+        pending.iter().flat_map(|run| programs_run_by(&sourcing.replace_all(run, "${1}: "), &project.files)).collect();
     let (mut scripts, mut seen, mut commands) = (BTreeSet::new(), BTreeSet::new(), String::new());
     while let Some(text) = pending.pop() {
         let mut next = programs_run_by(&text, &project.files);

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use ostler_sandbox::{Access, Job, Mount, Sandbox, open_untrusted, write_within};
 
 use super::Reader;
-use crate::{Result, Workspace, extension, frozen, pattern};
+use crate::{Result, Workspace, extension, file_name, frozen, pattern};
 
 macro_rules! embed {
     ($($path:literal),*) => { [$(($path, include_str!(concat!("../../probes/", $path)))),*] };
@@ -73,7 +74,7 @@ impl Probes {
         let text = |path: PathBuf| path.display().to_string();
         let mut environment = vec![
             ("OSTLER_PROBES", text(inside.clone())),
-            ("OSTLER_ROOT", text(root.clone())),
+            ("OSTLER_ROOT", text(root)),
             ("OSTLER_REPORT", text(sandbox.exchange(&workspace.scratch).join("report"))),
             ("OSTLER_CANARY", if canaries { "1" } else { "" }.into()),
             ("PYTHONPATH", text(inside.join("python"))),
@@ -93,56 +94,44 @@ impl Probes {
             with_canaries: BTreeSet::new(),
         };
         if canaries {
-            probes.prepare_canaries(checkout, &root, paths)?;
+            probes.prepare_canaries(checkout, paths)?;
         }
         Ok(probes)
     }
 
-    /// Rust's canaries are swapped in by the shim while `cargo test` runs, so that a formatter never sees them.
-    /// Go's come through a build overlay.
-    fn prepare_canaries(&mut self, checkout: &Path, root: &Path, paths: &BTreeSet<PathBuf>) -> Result<()> {
-        let (folder, mut overlay) = (&self.mount.host, serde_json::Map::new());
+    /// Writes the files that the shim swaps in while `cargo test` or `go test` runs.
+    fn prepare_canaries(&mut self, checkout: &Path, paths: &BTreeSet<PathBuf>) -> Result<()> {
         let is_fixture = pattern!(r"(^|/)(ui|fixtures?|test_?data|compile.fail|snapshots|vendor)/");
-        for path in paths
-            .iter()
-            .filter(|path| matches!(extension(path), "rs" | "go") && !is_fixture.is_match(&path.to_string_lossy()))
-        {
-            let planted = root.join(path).with_file_name("ostler_canary_test.go").display().to_string();
-            if extension(path) == "go"
-                && (!path.to_string_lossy().ends_with("_test.go") || overlay.contains_key(&planted))
-            {
-                continue;
-            }
+        let may_hold_tests = |path: &&PathBuf| {
+            (extension(path) == "rs" || file_name(path).ends_with("_test.go"))
+                && !is_fixture.is_match(&path.to_string_lossy())
+        };
+        let store = |part: &str, path: &Path, mut bytes: &[u8]| {
+            write_within(&self.mount.host, &Path::new(part).join(path), &mut bytes, 0o644)
+        };
+        for path in paths.iter().filter(may_hold_tests) {
             let mut source = Vec::new();
-            std::io::Read::read_to_end(
-                &mut std::io::Read::take(open_untrusted(&checkout.join(path))?, SOURCE_BYTES_MAX),
-                &mut source,
-            )?;
+            open_untrusted(&checkout.join(path))?.take(SOURCE_BYTES_MAX).read_to_end(&mut source)?;
             let text = String::from_utf8_lossy(&source);
             if extension(path) == "go" {
                 let Some(package) = pattern!(r"(?m)^package \w+").find(&text).filter(|_| !text.contains("//go:build"))
                 else {
                     continue;
                 };
-                let name = format!("canary{}.go", overlay.len());
                 let test = format!(
                     "{}\n\nimport \"testing\"\n\nfunc Test_{}(t *testing.T) {{}}\n",
                     package.as_str(),
                     self.canary
                 );
-                fs::write(folder.join(&name), test)?;
-                overlay.insert(planted, self.mount.inside.join(name).display().to_string().into());
+                store("with-canaries", &path.with_file_name("ostler_canary_test.go"), test.as_bytes())?;
             } else if text.contains("#[test]")
                 && (source.len() as u64) < SOURCE_BYTES_MAX
                 && let Some(planted) = frozen::with_canaries(&source, &self.canary)
             {
-                write_within(folder, &Path::new("with-canaries").join(path), &mut &planted[..], 0o644)?;
-                write_within(folder, &Path::new("originals").join(path), &mut &source[..], 0o644)?;
+                store("with-canaries", path, &planted)?;
+                store("originals", path, &source)?;
                 self.with_canaries.insert(path.clone());
             }
-        }
-        if !overlay.is_empty() {
-            fs::write(folder.join("overlay.json"), serde_json::json!({"Replace": overlay}).to_string())?;
         }
         Ok(())
     }

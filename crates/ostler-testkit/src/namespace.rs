@@ -1,0 +1,21 @@
+//! Keeps real agents off the network while they are tested.
+
+use std::process::Command;
+
+const INSIDE: &str = "OSTLER_TEST_NAMESPACE";
+
+/// Runs `test` in a network namespace that has loopback alone, by running the calling test again inside one.
+pub fn with_loopback_only(test: impl FnOnce()) {
+    if std::env::var_os(INSIDE).is_some() {
+        let routes = std::fs::read_to_string("/proc/self/net/route").unwrap();
+        assert!(routes.lines().skip(1).all(|route| route.starts_with("lo\t")), "there is a way out:\n{routes}");
+        return test();
+    }
+    let name = std::thread::current().name().expect("tests run on named threads").to_owned();
+    let mut command = Command::new("bwrap");
+    command.args(["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]).arg(std::env::current_exe().unwrap());
+    let output =
+        command.args(["--exact", &name, "--nocapture"]).env(INSIDE, "1").output().expect("bubblewrap is installed");
+    let said = format!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && said.contains(" 1 passed"), "{}", said.replace("test result", "inner result"));
+}
