@@ -1,10 +1,10 @@
 //! Claude Code.
 
-use ostler_gateway::Provider;
+use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::Value;
 
-use crate::{Agent, Launch, Setting, Tokens, Transcript, items, number, text};
+use crate::{Agent, Launch, Quota, Setting, Subscription, Tokens, Transcript, items, number, text};
 
 pub(crate) struct Claude;
 
@@ -31,6 +31,7 @@ impl Agent for Claude {
                      --setting-sources user --strict-mcp-config";
         let mut argv = setting.command(words, "--model");
         argv.push(format!("--add-dir={}", setting.workspace.display()));
+        argv.extend(setting.resume.map(|session| format!("--resume={session}")));
         let switches = [
             "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD",
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
@@ -40,15 +41,33 @@ impl Agent for Claude {
         Launch { argv, environment: switches.map(|name| (name, "1".into())).into(), ..Launch::default() }
     }
 
+    fn subscription(&self) -> Option<&'static Subscription> {
+        Some(&Subscription {
+            login_arguments: &["auth", "login", "--claudeai"],
+            folder: ".claude",
+            credential: ".credentials.json",
+            hosts: &["api.anthropic.com", "platform.claude.com", "claude.ai"],
+            read_usage: |line| {
+                let message = &line["message"];
+                let model = message["model"].as_str().filter(|model| *model != "<synthetic>")?;
+                Some((message["id"].as_str()?, model, Usage::of_anthropic(message)?))
+            },
+        })
+    }
+
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
-        if let Some(id) = line["session_id"].as_str().filter(|_| transcript.session_id.is_none()) {
-            transcript.session_id = Some(id.into());
-        }
+        transcript.identify(&line["session_id"]);
         let message = &line["message"];
         match (text(&line["type"]), text(&line["subtype"])) {
             ("assistant", _) => read_assistant(message, transcript),
             ("user", _) => return read_results(message, transcript),
             ("result", subtype) => read_end(line, subtype, transcript),
+            ("rate_limit_event", _) => {
+                let limit = &line["rate_limit_info"];
+                transcript.quota =
+                    (limit["status"] == "rejected").then(|| Quota { resets_at: limit["resetsAt"].as_u64() });
+            }
+            ("stream_event", _) => {}
             ("system", "init") => transcript.custom("start", Status::Success, text(&line["model"])),
             ("system", "permission_denied") => transcript.call_rejected(text(&line["tool_use_id"])),
             ("system", "api_retry") => {
@@ -101,7 +120,12 @@ fn read_end(line: &Value, subtype: &str, transcript: &mut Transcript) {
     let total = by_model.and_then(|models| models.values().map(|usage| tokens(usage, keys)).reduce(Tokens::plus));
     transcript.used_in_total(total.unwrap_or(tokens(&line["usage"], API_USAGE)));
     let words = line["result"].as_str().or(line["errors"][0].as_str()).unwrap_or(subtype);
-    transcript.ended((line["is_error"] == true || subtype.starts_with("error")).then_some(words));
+    // Only the program's own exact form counts. A model that writes about limits has not hit one.
+    let resets_at = words.strip_prefix("Claude AI usage limit reached|").and_then(|seconds| seconds.parse().ok());
+    let failed = line["is_error"] == true || subtype.starts_with("error") || resets_at.is_some();
+    let reported = (resets_at.is_some() || line["api_error_status"] == 429).then_some(Quota { resets_at });
+    transcript.quota = transcript.quota.or(reported).filter(|_| failed);
+    transcript.ended(failed.then_some(words));
 }
 
 fn tokens(usage: &Value, [uncached, cache_read, cache_write, output]: [&str; 4]) -> Tokens {

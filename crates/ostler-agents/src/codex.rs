@@ -1,10 +1,10 @@
 //! Codex.
 
-use ostler_gateway::Provider;
+use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::{Value, json};
 
-use crate::{Agent, Launch, Setting, Tokens, Transcript, number, text};
+use crate::{Agent, Launch, Quota, Setting, Subscription, Tokens, Transcript, number, text};
 
 pub(crate) struct Codex;
 
@@ -22,27 +22,50 @@ impl Agent for Codex {
     }
 
     fn launch(&self, setting: &Setting<'_>) -> Launch {
-        let (url, key) = (json!(setting.base_url(Provider::OpenAi)), Provider::OpenAi.key_variable());
         // A login shell would replace the user's PATH with the system's.
-        let config = format!(
-            r#"model_provider = "ostler"
-approval_policy = "never"
+        let mut config = String::from(
+            r#"approval_policy = "never"
 allow_login_shell = false
 check_for_update_on_startup = false
 web_search = "disabled"
-analytics = {{ enabled = false }}
-features = {{ plugins = false, apps = false }}
-model_providers.ostler = {{ name = "ostler", base_url = {url}, env_key = "{key}", wire_api = "responses" }}
-"#
+analytics = { enabled = false }
+features = { plugins = false, apps = false }
+"#,
         );
+        if let Some(url) = setting.base_url(Provider::OpenAi) {
+            let (url, key) = (json!(url), Provider::OpenAi.key_variable());
+            config += "model_provider = \"ostler\"\n";
+            config += &format!(
+                r#"model_providers.ostler = {{ name = "ostler", base_url = {url}, env_key = "{key}", wire_api = "responses" }}"#
+            );
+        }
         let mut argv = setting.command("codex exec --json --sandbox danger-full-access", "--model");
-        argv.push("-".into());
+        argv.extend(
+            setting.resume.into_iter().flat_map(|session| ["resume", "--", session]).chain(["-"]).map(Into::into),
+        );
         Launch { argv, home_files: vec![(".codex/config.toml", config)], ..Launch::default() }
+    }
+
+    fn subscription(&self) -> Option<&'static Subscription> {
+        Some(&Subscription {
+            login_arguments: &["login"],
+            folder: ".codex",
+            credential: "auth.json",
+            hosts: &["chatgpt.com", "auth.openai.com"],
+            read_usage: |line| {
+                let record = Some(&line["payload"]).filter(|_| line["type"] == "token_usage_record")?;
+                let keys = ["input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens"];
+                let [input, cache_read, cache_write, output] = keys.map(|key| number(&record["usage"][key]));
+                let uncached = input.saturating_sub(cache_read).saturating_sub(cache_write);
+                let usage = Usage { uncached, cache_read, cache_write, cache_write_long: 0, output };
+                Some((record["response_id"].as_str()?, text(&record["model"]), usage))
+            },
+        })
     }
 
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
         match text(&line["type"]) {
-            "thread.started" => transcript.session_id = line["thread_id"].as_str().map(Into::into),
+            "thread.started" => transcript.identify(&line["thread_id"]),
             "turn.started" => {}
             "item.started" | "item.updated" => return read_item(&line["item"], false, transcript),
             "item.completed" => return read_item(&line["item"], true, transcript),
@@ -54,7 +77,11 @@ model_providers.ostler = {{ name = "ostler", base_url = {url}, env_key = "{key}"
                 });
                 transcript.ended(None);
             }
-            "turn.failed" => transcript.ended(Some(text(&line["error"]["message"]))),
+            "turn.failed" => {
+                let words = text(&line["error"]["message"]);
+                transcript.quota = words.contains("hit your usage limit").then_some(Quota { resets_at: None });
+                transcript.ended(Some(words));
+            }
             // Only `turn.failed` is a failure. These are retries and warnings.
             "error" => transcript.custom("warning", Status::Failure, text(&line["message"])),
             _ => return false,

@@ -2,19 +2,22 @@
 //!
 //! An agent is one module and one entry in [`AGENTS`]. This crate knows neither the store nor any policy.
 
+pub mod acp;
 mod claude;
 mod codex;
+mod gemini;
+mod opencode;
 mod transcript;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use ostler_gateway::Provider;
+use ostler_gateway::{Provider, Usage};
 use serde_json::Value;
-pub use transcript::{Outcome, Tokens, Transcript};
+pub use transcript::{Outcome, Quota, Tokens, Transcript};
 
 /// In the order in which a default is chosen.
-pub const AGENTS: [&dyn Agent; 2] = [&claude::Claude, &codex::Codex];
+pub const AGENTS: [&dyn Agent; 4] = [&claude::Claude, &codex::Codex, &opencode::OpenCode, &gemini::Gemini];
 
 pub trait Agent: Sync {
     /// Also the name of its program.
@@ -26,6 +29,29 @@ pub trait Agent: Sync {
     fn launch(&self, setting: &Setting<'_>) -> Launch;
     /// Reads one JSON line of its output. False if the line is of an unknown kind.
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool;
+
+    /// Whether a stream with no result was cut short.
+    fn reports_its_end(&self) -> bool {
+        true
+    }
+
+    /// How it works on a subscription, if it can.
+    fn subscription(&self) -> Option<&'static Subscription> {
+        None
+    }
+}
+
+/// The agent signs in for itself, and talks to its vendor directly.
+pub struct Subscription {
+    /// The arguments that make it sign in.
+    pub login_arguments: &'static [&'static str],
+    /// Its folder in the home, where it also writes transcripts.
+    pub folder: &'static str,
+    /// The file in that folder that holds the login. Ostler moves it, and never opens it.
+    pub credential: &'static str,
+    pub hosts: &'static [&'static str],
+    /// Reads one line of a transcript: a reply's id, its model, and its usage so far.
+    pub read_usage: fn(&Value) -> Option<(&str, &str, Usage)>,
 }
 
 pub fn find(name: &str) -> Option<&'static dyn Agent> {
@@ -35,6 +61,8 @@ pub fn find(name: &str) -> Option<&'static dyn Agent> {
 /// What an agent finds in its sandbox.
 pub struct Setting<'a> {
     pub model: Option<&'a str>,
+    /// The agent's own id for a session, in this same home, that the prompt continues.
+    pub resume: Option<&'a str>,
     pub workspace: &'a Path,
     /// The gateway's variables: a stand-in key and a base URL for each provider.
     pub gateway: &'a BTreeMap<String, String>,
@@ -58,6 +86,11 @@ impl Setting<'_> {
         let model = self.model.map(|model| format!("{flag}={model}"));
         words.split_whitespace().map(Into::into).chain(model).collect()
     }
+}
+
+/// A command line that runs a shell script, to which arguments can be added.
+fn script(text: &str) -> Vec<String> {
+    ["/bin/sh", "-c", text, "agent"].map(Into::into).into()
 }
 
 fn text(value: &Value) -> &str {

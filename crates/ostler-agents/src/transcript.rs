@@ -5,10 +5,12 @@ use std::collections::HashMap;
 use ostler_record::{Event, Kind, Status};
 use serde_json::Value;
 
-use crate::Agent;
-
 /// More tool calls than any agent has open at once.
 const OPEN_CALLS_MAX: usize = 256;
+/// A message that grows past this is stored in parts.
+const PIECES_BYTES_MAX: usize = 64 << 10;
+/// Far more replies than one session has. Past it, their usage is folded into one sum.
+const MESSAGES_REMEMBERED_MAX: usize = 10_000;
 
 /// How the agent itself says that its turn ended.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -33,8 +35,22 @@ impl Tokens {
     }
 }
 
+/// A subscription's usage limit was reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quota {
+    /// Seconds from the Unix epoch.
+    pub resets_at: Option<u64>,
+}
+
 #[derive(Debug, Default)]
 pub struct Transcript {
+    pub quota: Option<Quota>,
+    /// The start of what it last said.
+    pub last_message: String,
+    pub(crate) in_step: bool,
+    has_made_a_call: bool,
+    /// A message that is still arriving in pieces.
+    unfinished_message: String,
     pub session_id: Option<String>,
     pub outcome: Outcome,
     /// What the agent is doing now, in a few words.
@@ -57,8 +73,8 @@ struct OpenCall {
 
 impl Transcript {
     /// Reads one line of standard output. A line that is not understood is kept as it is.
-    pub fn read(&mut self, agent: &dyn Agent, line: &str) {
-        if !line.trim().is_empty() && !serde_json::from_str(line).is_ok_and(|value| agent.read(&value, self)) {
+    pub fn read(&mut self, line: &str, reader: impl FnOnce(&Value, &mut Self) -> bool) {
+        if !line.trim().is_empty() && !serde_json::from_str(line).is_ok_and(|value| reader(&value, self)) {
             self.custom("unknown", Status::Success, line);
         }
     }
@@ -67,12 +83,18 @@ impl Transcript {
         std::mem::take(&mut self.events)
     }
 
+    /// Once a tool has been called, the agent has stored enough of the conversation to resume it.
+    pub fn has_made_a_call(&self) -> bool {
+        self.has_made_a_call
+    }
+
     pub fn has_open_call(&self) -> bool {
-        !self.open_calls.is_empty()
+        self.in_step || !self.open_calls.is_empty()
     }
 
     /// The stream has ended, so calls with no result never get one.
     pub fn close(&mut self) {
+        self.finish_message();
         for call in std::mem::take(&mut self.open_calls) {
             self.push_call(call, Status::Unresolved, "");
         }
@@ -84,6 +106,7 @@ impl Transcript {
     }
 
     pub fn custom(&mut self, name: &str, status: Status, payload: &str) {
+        self.finish_message();
         self.events.push(Event::new(Kind::Custom, status, name, payload));
     }
 
@@ -94,14 +117,44 @@ impl Transcript {
     pub(crate) fn said(&mut self, speaker: &str, text: &str) {
         if !text.trim().is_empty() {
             self.set_step(text);
+            self.last_message = self.step.clone().unwrap_or_default();
             self.events.push(Event::new(Kind::Message, Status::Success, speaker, text));
         }
     }
 
+    /// The first id that the stream gives stands.
+    pub(crate) fn identify(&mut self, id: &Value) {
+        if self.session_id.is_none() {
+            self.session_id = id.as_str().map(Into::into);
+        }
+    }
+
+    pub(crate) fn saying(&mut self, piece: &str) {
+        self.unfinished_message += piece;
+        if self.unfinished_message.len() > PIECES_BYTES_MAX {
+            self.finish_message();
+        }
+    }
+
+    fn finish_message(&mut self) {
+        let message = std::mem::take(&mut self.unfinished_message);
+        self.said("assistant", &message);
+    }
+
+    pub(crate) fn call_refined(&mut self, id: &str, input: &Value) {
+        let open = self
+            .open_calls
+            .iter_mut()
+            .filter(|call| call.id == id && input.as_object().is_some_and(|fields| !fields.is_empty()));
+        open.for_each(|call| call.input = input.to_string());
+    }
+
     pub(crate) fn call_started(&mut self, id: &str, name: &str, input: &Value) {
+        self.finish_message();
         if self.open_calls.iter().any(|call| call.id == id) {
             return;
         }
+        self.has_made_a_call = true;
         if self.open_calls.len() == OPEN_CALLS_MAX {
             let oldest = self.open_calls.remove(0);
             self.push_call(oldest, Status::Unresolved, "");
@@ -132,6 +185,10 @@ impl Transcript {
 
     /// A message's usage may be repeated, and grow as it is.
     pub(crate) fn used(&mut self, message: &str, tokens: Tokens) {
+        if self.usage_by_message.len() >= MESSAGES_REMEMBERED_MAX && !self.usage_by_message.contains_key(message) {
+            let earlier = self.usage_by_message.drain().map(|(_, tokens)| tokens).fold(Tokens::default(), Tokens::plus);
+            self.usage_by_message.insert("earlier messages".into(), earlier);
+        }
         let known = self.usage_by_message.entry(message.into()).or_default();
         *known = Tokens { input: known.input.max(tokens.input), output: known.output.max(tokens.output) };
     }
@@ -141,7 +198,8 @@ impl Transcript {
     }
 
     /// A failure that directly follows a completed turn is recorded, and does not undo it.
-    pub(crate) fn ended(&mut self, failure: Option<&str>) {
+    pub fn ended(&mut self, failure: Option<&str>) {
+        self.in_step = false;
         let status = if failure.is_some() { Status::Failure } else { Status::Success };
         self.custom("result", status, failure.unwrap_or("completed"));
         // After further work, though, the failure is that work's.

@@ -77,6 +77,8 @@ pub enum Reason {
     AgentKilled,
     ProviderFailed,
     NeedsKey,
+    /// Passing: the run goes straight back to its agent.
+    Steered,
     ReviewMissing,
     Tampering,
     AttemptsExhausted,
@@ -114,11 +116,13 @@ pub struct Order {
     pub sandboxed: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Save {
     pub head: String,
     /// A commit on top of `head` that holds uncommitted files. It never joins the branch.
     pub draft: Option<String>,
+    /// The stashes, side branches and unfinished merge of an agent that was interrupted: names, and their commits.
+    pub aside: Vec<(String, String)>,
 }
 
 /// The tests that the spec stage wrote.
@@ -185,6 +189,7 @@ pub enum WaitCause {
     Concurrency,
     DailyBudget,
     RateLimited,
+    LoginInUse,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -209,6 +214,14 @@ pub struct Run {
     pub oracle: Option<Oracle>,
     pub oracle_frozen: bool,
     pub corrections: Vec<String>,
+    /// What a person has said since the task.
+    pub steering: Vec<String>,
+    /// How many of those messages an author has been given.
+    pub steering_delivered: usize,
+    /// The agent whose unfinished work the present one took over.
+    pub taken_over_from: Option<String>,
+    /// Some spend was read from the agent's transcript, after the fact, so the caps are soft.
+    pub soft_caps: bool,
     pub verdict: Option<Verdict>,
     pub exception: Option<Exception>,
     pub review: Vec<ReviewFinding>,
@@ -223,7 +236,7 @@ pub struct Run {
 impl Run {
     pub fn new(order: Order, caps: Caps) -> Self {
         Self {
-            work: Save { head: order.start.clone(), draft: None },
+            work: Save { head: order.start.clone(), ..Save::default() },
             order,
             caps,
             phase: Phase::Queued,
@@ -240,6 +253,10 @@ impl Run {
             oracle: None,
             oracle_frozen: false,
             corrections: Vec::new(),
+            steering: Vec::new(),
+            steering_delivered: 0,
+            taken_over_from: None,
+            soft_caps: false,
             verdict: None,
             exception: None,
             review: Vec::new(),

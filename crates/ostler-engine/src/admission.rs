@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use crate::config::Config;
 use crate::{Engine, Problem, Result, lock, now};
 
-const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+pub(crate) const DAY_MS: u64 = 24 * 60 * 60 * 1000;
 
 /// Old spend leaves the window with no event to say so.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);

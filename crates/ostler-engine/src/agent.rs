@@ -1,12 +1,24 @@
-//! Which agent a run uses, and whether it can start.
+//! Which agent a run uses, whether it can start, and how.
 
-use ostler_agents::{AGENTS, Agent};
+use std::path::{Path, PathBuf};
+
+use ostler_agents::{AGENTS, Agent, Launch, Setting};
 use ostler_gateway::Upstream;
-use ostler_sandbox::Sandbox;
+use ostler_sandbox::{Sandbox, shell};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
+use crate::login::Login;
 use crate::{Problem, Result};
+
+/// An agent as a command names it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AgentRequest {
+    pub name: Option<String>,
+    pub command: Option<String>,
+    pub model: Option<String>,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct AgentChoice {
@@ -19,39 +31,96 @@ pub(crate) struct AgentChoice {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum AgentKind {
     BuiltIn,
+    /// A built-in agent on its subscription login.
+    Subscribed,
     /// A script for `sh -c`.
     Command(String),
+    /// A script for `sh -c` that speaks the Agent Client Protocol.
+    Acp(String),
 }
 
 /// What the machine offers.
 pub(crate) struct Available<'a> {
+    pub home: &'a Path,
     pub config: &'a Config,
     pub sandbox: &'a Sandbox,
     pub upstreams: &'a [Upstream],
 }
 
 impl AgentChoice {
-    pub fn command(script: String, model: Option<String>) -> Self {
-        Self { name: "command".into(), model, kind: AgentKind::Command(script) }
+    pub fn built_in(&self) -> Option<&'static dyn Agent> {
+        ostler_agents::find(&self.name).filter(|_| matches!(self.kind, AgentKind::BuiltIn | AgentKind::Subscribed))
     }
 
-    pub fn built_in(&self) -> Option<&'static dyn Agent> {
-        ostler_agents::find(&self.name).filter(|_| self.kind == AgentKind::BuiltIn)
+    pub fn login(&self, home: &Path) -> Option<Login> {
+        Login::of(home, self.built_in().filter(|_| self.kind == AgentKind::Subscribed)?)
+    }
+
+    pub fn script_file(&self, repository: &Path) -> Option<PathBuf> {
+        let (AgentKind::Command(script) | AgentKind::Acp(script)) = &self.kind else { return None };
+        program_file(script, repository)
+    }
+
+    pub fn launch(&self, setting: &Setting<'_>) -> Launch {
+        let (mut launch, script) = match &self.kind {
+            AgentKind::BuiltIn | AgentKind::Subscribed => {
+                return self.built_in().map(|agent| agent.launch(setting)).unwrap_or_default();
+            }
+            AgentKind::Command(script) => (Launch::default(), script),
+            // A built-in agent in its ACP mode still needs its settings.
+            AgentKind::Acp(script) => {
+                let program = script
+                    .split_whitespace()
+                    .next()
+                    .and_then(|program| ostler_agents::find(program.rsplit('/').next()?));
+                (program.map(|agent| agent.launch(setting)).unwrap_or_default(), script)
+            }
+        };
+        launch.environment.extend(self.model.iter().map(|model| ("OSTLER_MODEL", model.clone())));
+        Launch { argv: shell(script), ..launch }
     }
 }
 
+/// The file that a command of the user's runs, where they named one outside the repository. A sandbox must see it.
+pub(crate) fn program_file(command: &str, repository: &Path) -> Option<PathBuf> {
+    let is_launcher = |word: &String| {
+        word.starts_with('-')
+            || ["exec", "sh", "bash", "python", "python3", "node", "ruby", "perl"].contains(&word.as_str())
+    };
+    let program = shell_words::split(command.lines().next()?).ok()?.into_iter().find(|word| !is_launcher(word))?;
+    Some(PathBuf::from(program)).filter(|file| {
+        file.is_absolute()
+            && file.is_file()
+            && !file.starts_with(repository)
+            && !file.starts_with("/usr")
+            && !file.starts_with("/bin")
+    })
+}
+
 impl Available<'_> {
-    /// The agent called `name`, or else the configured one, or else the first that is installed and has a key.
-    pub fn choose(&self, name: Option<&str>, model: Option<String>) -> Result<AgentChoice> {
-        let name = match name.or(self.config.agent.as_deref()) {
-            Some(name) => name,
-            None => self.first_found()?.name(),
+    /// The agent that was asked for, or else the configured one, or else the first that is installed and can start.
+    pub fn choose(&self, request: &AgentRequest) -> Result<AgentChoice> {
+        let name = match (&request.command, request.name.as_ref().or(self.config.agent.as_ref())) {
+            (Some(script), _) if script.trim().is_empty() => return Err(Problem::usage("--agent-cmd is empty")),
+            (Some(script), _) => {
+                return Ok(AgentChoice {
+                    name: "command".into(),
+                    model: request.model.clone(),
+                    kind: AgentKind::Command(script.clone()),
+                });
+            }
+            (None, Some(name)) => name,
+            (None, None) => self.first_found()?.name(),
         };
         let configured = self.config.agents.get(name).cloned().unwrap_or_default();
-        let kind = match (configured.command, ostler_agents::find(name)) {
-            (Some(script), _) => AgentKind::Command(script),
-            (None, Some(agent)) => self.can_start(agent).map(|()| AgentKind::BuiltIn)?,
-            (None, None) => {
+        let kind = match (configured.command, configured.acp, ostler_agents::find(name)) {
+            (Some(_), Some(_), _) => {
+                return Err(Problem::usage(format!("the agent `{name}` has both `command` and `acp`; keep one")));
+            }
+            (Some(script), None, _) => AgentKind::Command(script),
+            (None, Some(script), _) => AgentKind::Acp(script),
+            (None, None, Some(agent)) => self.can_start(agent)?,
+            (None, None, None) => {
                 let known: Vec<&str> = AGENTS
                     .iter()
                     .map(|agent| agent.name())
@@ -61,12 +130,14 @@ impl Available<'_> {
                     .hint(format!("The agents are {}.", known.join(", "))));
             }
         };
-        Ok(AgentChoice { name: name.into(), model: model.or(configured.model), kind })
+        Ok(AgentChoice { name: name.into(), model: request.model.clone().or(configured.model), kind })
     }
 
     fn first_found(&self) -> Result<&'static dyn Agent> {
         let installed = || AGENTS.into_iter().filter(|agent| self.sandbox.which(agent.name()).is_some());
-        installed().find(|agent| self.can_start(*agent).is_ok()).or_else(|| installed().next()).ok_or_else(|| {
+        let is_own = |agent: &&dyn Agent| agent.providers().len() == 1;
+        let ready = || installed().filter(|agent| self.can_start(*agent).is_ok());
+        ready().find(is_own).or_else(|| ready().next()).or_else(|| installed().next()).ok_or_else(|| {
             let ways: Vec<String> =
                 AGENTS.iter().take(2).map(|agent| format!("`{}`", agent.install_command())).collect();
             Problem::usage("no coding agent was found on PATH")
@@ -74,18 +145,24 @@ impl Available<'_> {
         })
     }
 
-    pub fn can_start(&self, agent: &dyn Agent) -> Result<()> {
-        let name = agent.name();
+    /// A login wins over a key, so that whoever signed in is not billed by surprise.
+    pub fn can_start(&self, agent: &dyn Agent) -> Result<AgentKind> {
+        let (name, login) = (agent.name(), Login::of(self.home, agent));
         if self.sandbox.which(name).is_none() {
             return Err(Problem::usage(format!("the agent `{name}` is not on PATH"))
                 .hint(format!("Install it with `{}`.", agent.install_command())));
         }
+        if login.as_ref().is_some_and(Login::exists) {
+            return Ok(AgentKind::Subscribed);
+        }
         if self.upstreams.iter().any(|upstream| agent.providers().contains(&upstream.provider)) {
-            return Ok(());
+            return Ok(AgentKind::BuiltIn);
         }
         let variables: Vec<&str> = agent.providers().iter().map(|provider| provider.key_variable()).collect();
         let problem =
             Problem::usage(format!("the agent `{name}` needs an API key, and {} is not set", variables.join(" or ")));
-        Err(problem.hint(format!("Run `export {}=...`. The key stays outside the sandbox.", variables[0])))
+        let otherwise =
+            login.map(|_| format!(" For a subscription, run `ostler login --agent {name}`.")).unwrap_or_default();
+        Err(problem.hint(format!("Run `export {}=...`; the key stays outside the sandbox.{otherwise}", variables[0])))
     }
 }

@@ -48,6 +48,7 @@ pub(crate) struct SandboxConfig {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AgentConfig {
     pub command: Option<String>,
+    pub acp: Option<String>,
     pub model: Option<String>,
 }
 

@@ -46,6 +46,8 @@ pub(crate) struct Site {
 pub(crate) struct Launch {
     pub site: Site,
     pub agent: AgentChoice,
+    /// Takes over when `agent` is out of quota or fails.
+    pub fallback: Option<AgentChoice>,
     /// The folder that the user was in, relative to the top.
     pub subfolder: PathBuf,
     /// A digest of the accounts that the run began with, if it had any.

@@ -4,7 +4,7 @@ use ostler_agents::AGENTS;
 use ostler_sandbox::{Host, Sandbox, allowed_environment};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::Available;
+use crate::agent::{AgentKind, Available};
 use crate::config::Config;
 use crate::context::Site;
 use crate::{Caller, Engine, Problem, Result};
@@ -71,14 +71,14 @@ impl Engine {
         };
         let sandbox = Sandbox::new(&host, None);
         let diagnose_one = |agent: &&dyn ostler_agents::Agent| {
-            let ready = caller
-                .upstreams()
-                .and_then(|upstreams| Available { config, sandbox: &sandbox, upstreams: &upstreams }.can_start(*agent));
-            diagnose(
-                agent.name(),
-                Health::Warning,
-                ready.map(|()| sandbox.which(agent.name()).unwrap_or_default().display().to_string()),
-            )
+            let ready = caller.upstreams().and_then(|upstreams| {
+                Available { home: &self.home, config, sandbox: &sandbox, upstreams: &upstreams }.can_start(*agent)
+            });
+            let describe = |kind| {
+                let account = if kind == AgentKind::Subscribed { "its subscription" } else { "an API key" };
+                format!("{}, with {account}", sandbox.which(agent.name()).unwrap_or_default().display())
+            };
+            diagnose(agent.name(), Health::Warning, ready.map(describe))
         };
         AGENTS.iter().map(diagnose_one).collect()
     }
@@ -90,6 +90,17 @@ impl Engine {
         let verifier = self.verifier(&site, config, caller).await?;
         verifier.mirror.import_base(&site.repo, &head).await?;
         let project = verifier.project(&head).await?;
+        let programs = project
+            .checks
+            .iter()
+            .map(|check| &check.run)
+            .chain(&project.setup)
+            .filter_map(|command| command.split(' ').next());
+        let is_tool = |program: &&str| ["cargo", "npm", "pnpm", "yarn", "python3", "go", "make"].contains(program);
+        if let Some(program) = programs.filter(is_tool).find(|program| verifier.sandbox.which(program).is_none()) {
+            return Err(Problem::usage(format!("they need `{program}`, which is not on PATH"))
+                .hint("Install it, or add its folder to PATH."));
+        }
         let commands: Vec<String> = project.checks.iter().map(|check| format!("`{}`", check.run)).collect();
         let setup = project.setup.map(|setup| format!(", after `{setup}`")).unwrap_or_default();
         Ok(format!(

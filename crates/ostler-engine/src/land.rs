@@ -36,6 +36,12 @@ impl Driver {
             if tip != order.base && mirror.descends_from(&tip, &run.work.head).await? {
                 return Ok((None, Ok(mirror.commit_that_brought(&run.work.head, &tip).await?)));
             }
+            if let Some(merged) = run.verdict.as_ref().and_then(|verdict| verdict.merged.clone())
+                && tip != order.base
+                && mirror.descends_from(&tip, &merged).await?
+            {
+                return Ok((None, Ok(merged)));
+            }
             let verdict = self.verify_on(context, &run, &tip).await?;
             let requirements = verifier.project(&tip).await.map(|project| project.land_requires).unwrap_or_default();
             let refusals = refusals(&run, &verdict, &requirements);

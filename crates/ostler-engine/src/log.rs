@@ -95,6 +95,8 @@ fn describe(event: &Event) -> (&'static str, String) {
     match event {
         Event::Created { title } => ("created", title.clone()),
         Event::Command { command: Command::Reject { note: Some(note) } } => ("command", format!("reject: {note}")),
+        Event::Command { command: Command::Steer { message } } => ("command", format!("steer: {message}")),
+        Event::Handoff { from, to } => ("handoff", format!("from {from} to {to}")),
         Event::Command { command } => {
             ("command", serde_json::json!(command)["name"].as_str().unwrap_or_default().into())
         }

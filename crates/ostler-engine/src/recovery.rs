@@ -32,7 +32,7 @@ impl Engine {
         let recover = async |id: String| {
             let driver = self.driver(&id)?;
             self.store.close_sessions(&id)?;
-            driver.feed(Input::Restarted)?;
+            driver.feed(Input::Restarted { needs_key: self.launch(&id)?.accounts.is_some() })?;
             // A harness salvages as it starts. If this fails the checkout stays claimed, and the next one tries again.
             if driver.run().is_at_rest() {
                 let _ = async { driver.salvage(&*driver.context().await?).await }.await;
@@ -89,8 +89,7 @@ impl Driver {
     pub(crate) async fn salvage(self: &Arc<Self>, context: &Context) -> Result<()> {
         let (run, verifier) = (self.run(), &context.verifier);
         let Some(checkout) = verifier.mirror.reclaim(&run.order.id).await? else { return Ok(()) };
-        let (save, _) =
-            Saver { verifier, order: &run.order, checkout: &checkout, head: &run.work.head }.save(None).await?;
+        let (save, _) = Saver { context, run: &run, checkout: &checkout }.save(None).await?;
         self.feed(Input::Saved(save))?;
         Ok(checkout.release()?)
     }

@@ -5,8 +5,12 @@ use std::sync::Arc;
 use ostler_core::supervisor::{Command, Input};
 use ostler_git::{Mirror, UserRepo};
 
+use crate::agent::{AgentChoice, AgentRequest, Available};
 use crate::context::Launch;
 use crate::{Caller, Engine, Problem, Result, RunView};
+
+/// They are part of the run's state, which is written at every step.
+const STEERING_BYTES_MAX: usize = 256 << 10;
 
 impl Engine {
     /// The id that `prefix` stands for, or with none, the latest run in the caller's repository.
@@ -35,13 +39,49 @@ impl Engine {
         self.store.runs(repo.as_deref(), limit)?.into_iter().map(|run| self.view(run, None)).collect()
     }
 
+    /// Makes the failures that were accepted for the caller's repository block again, and names them.
+    pub async fn forget_failures(&self, caller: &Caller) -> Result<Vec<String>> {
+        Ok(self.store.forget_failures(&repo_of(caller).await?)?)
+    }
+
     pub fn show(self: &Arc<Self>, id: &str) -> Result<RunView> {
         self.driver(id)?.view()
     }
 
-    pub async fn command(self: &Arc<Self>, id: &str, command: Command, caller: Caller) -> Result<RunView> {
+    /// `agent` names another agent or model for a run that resumes.
+    pub async fn command(
+        self: &Arc<Self>,
+        id: &str,
+        command: Command,
+        agent: &AgentRequest,
+        caller: Caller,
+    ) -> Result<RunView> {
         let driver = self.driver(id)?;
+        if let Command::Steer { message } = &command {
+            let said = driver.run().steering.iter().map(String::len).sum::<usize>() + message.len();
+            (!message.trim().is_empty()).then_some(()).ok_or_else(|| Problem::usage("the message is empty"))?;
+            (said <= STEERING_BYTES_MAX)
+                .then_some(())
+                .ok_or_else(|| Problem::usage("a run's messages may hold 256 KiB in all"))?;
+        }
         driver.meet(caller, &command).await?;
+        if *agent != AgentRequest::default() {
+            // Tried on a copy, so that a refused resume hands nothing over.
+            driver.run().handle(crate::now(), Input::Command(command.clone()))?;
+            let (context, current) = (driver.context().await?, self.launch(id)?.agent);
+            let available = Available {
+                home: &self.home,
+                config: &context.config,
+                sandbox: &context.verifier.sandbox,
+                upstreams: &context.upstreams,
+            };
+            let is_same_agent = agent.name.is_none() && agent.command.is_none();
+            driver.hand_to(if is_same_agent {
+                AgentChoice { model: agent.model.clone(), ..current }
+            } else {
+                available.choose(agent)?
+            })?;
+        }
         driver.feed(Input::Command(command))?;
         driver.view()
     }

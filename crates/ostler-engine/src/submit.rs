@@ -11,7 +11,7 @@ use ostler_store::Intent;
 use ostler_verify::{Project, Verifier, compile_globs};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::{AgentChoice, Available};
+use crate::agent::{AgentKind, AgentRequest, Available};
 use crate::config::{self, Config};
 use crate::context::{Context, Launch, Site};
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
@@ -27,9 +27,8 @@ const HOLDOUT_BYTES_MAX: u64 = 256 << 20;
 pub struct RunRequest {
     pub caller: Caller,
     pub task: String,
-    pub agent: Option<String>,
-    pub agent_command: Option<String>,
-    pub model: Option<String>,
+    pub agent: AgentRequest,
+    pub fallback: Option<String>,
     pub tier: Tier,
     pub quick: bool,
     pub rounds: Option<u32>,
@@ -62,13 +61,18 @@ impl Engine {
             return Err(Problem::usage(format!("--include-dirty needs `{base_branch}` to be checked out here")));
         }
 
-        let (verifier, upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
-        let agent = match &request.agent_command {
-            Some(script) if script.trim().is_empty() => return Err(Problem::usage("--agent-cmd is empty")),
-            Some(script) => AgentChoice::command(script.clone(), request.model.clone()),
-            None => Available { config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams }
-                .choose(request.agent.as_deref(), request.model.clone())?,
-        };
+        let (verifier, mut upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
+        let available =
+            Available { home: &self.home, config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams };
+        let agent = available.choose(&request.agent)?;
+        let fallback = request
+            .fallback
+            .clone()
+            .map(|name| available.choose(&AgentRequest { name: Some(name), ..AgentRequest::default() }))
+            .transpose()?;
+        if [&agent].into_iter().chain(&fallback).all(|agent| agent.kind == AgentKind::Subscribed) {
+            upstreams.clear();
+        }
         if !upstreams.is_empty() {
             self.left_today(&config)?;
         }
@@ -101,7 +105,7 @@ impl Engine {
         };
         let directory = caller.directory.canonicalize()?;
         let subfolder = directory.strip_prefix(&site.repo.worktree).unwrap_or(Path::new("")).into();
-        let launch = Launch { site, agent, subfolder, accounts: Upstream::digest(&upstreams) };
+        let launch = Launch { site, agent, fallback, subfolder, accounts: Upstream::digest(&upstreams) };
         let id = self
             .create(Run::new(order, caps), &Intent { task: request.task, launch: serde_json::to_string(&launch)? })?;
         lock(&self.callers).insert(id.clone(), request.caller);

@@ -2,7 +2,7 @@
 
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::{Caps, Decision, Landing, Reason, Run, Tier, Unmet, Waiting};
-use ostler_core::verdict::{Exception, Verdict};
+use ostler_core::verdict::{Exception, FindingKind, Verdict};
 use ostler_core::{Millis, name_of};
 use ostler_protocol::ReviewFinding;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,8 @@ pub struct RunView {
     pub agent: String,
     pub attempts: u32,
     pub caps: Caps,
+    /// Spend is read after the fact, so a cap can be passed.
+    pub caps_soft: bool,
     pub repository: String,
     pub base_branch: String,
     pub base: String,
@@ -101,6 +103,7 @@ impl Engine {
             waiting: run.waiting,
             attempts: run.attempts,
             caps: run.caps,
+            caps_soft: run.soft_caps,
             draft: run.work.draft,
             elapsed_ms: run.elapsed_ms,
             verdict: run.verdict,
@@ -115,6 +118,13 @@ fn question(run: &Run) -> Option<Question> {
     let prompt = match kind {
         Decision::Start => "Start the agent anyway?".into(),
         Decision::Tests => format!("{}\nApprove these tests as the judge of the task?", oracle?.summary),
+        Decision::Exception
+            if run.verdict.as_ref()?.open_findings().any(|found| found.kind == FindingKind::AlreadyFailing) =>
+        {
+            "Accept these findings? The tests that already fail would block no later run in this repository either, \
+             until `ostler forget`."
+                .into()
+        }
         Decision::Exception => "Accept these findings, for this patch only?".into(),
         Decision::Ship => "Ship this change?".into(),
     };
@@ -137,7 +147,7 @@ fn next_commands(run: &Run) -> Vec<String> {
     let commands: Vec<&str> = match (run.decision(), run.phase, &run.landing) {
         (Some(Decision::Start), ..) => vec![&resume, "approve ID"],
         (Some(Decision::Tests), ..) => vec!["diff ID", "approve ID", "reject ID"],
-        (Some(Decision::Exception), ..) => vec!["diff ID", "approve ID", &resume],
+        (Some(Decision::Exception), ..) => vec!["diff ID", &resume, "approve ID"],
         (Some(Decision::Ship), ..) => vec!["diff ID", "ship ID"],
         (_, Phase::Done, Landing::Landed(_)) => vec!["diff ID"],
         (_, Phase::Done, Landing::NotAsked | Landing::Refused(_)) => vec!["land ID", "diff ID"],

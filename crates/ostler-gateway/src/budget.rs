@@ -119,6 +119,12 @@ impl Budget {
         }
     }
 
+    /// Adds spend that did not pass the gateway, and says whether a cap is now reached.
+    pub fn charge(&self, spent: Spend) -> Option<Over> {
+        self.books.send_modify(|books| books.spent = books.spent.plus(spent));
+        self.books.borrow().over(Spend { cost: MicroUsd(1), tokens_in: 1, ..Spend::default() })
+    }
+
     pub(crate) fn settle(&self, reserved: Spend, spent: Spend) {
         self.books.send_modify(|books| {
             (books.reserved, books.spent) = (books.reserved.minus(reserved), books.spent.plus(spent));

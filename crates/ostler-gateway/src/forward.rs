@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited, StreamBody};
@@ -27,8 +27,6 @@ const REPLY_BYTES_MAX: usize = 256 << 20;
 const OUTPUT_TOKENS_DEFAULT: u64 = 16_384;
 /// With less, a reply is of no use.
 const OUTPUT_TOKENS_MIN: u64 = 256;
-/// How long a request is held for a rate limit. Agents give up on a silent connection soon after.
-const HOLD_MAX: Duration = Duration::from_secs(120);
 
 /// Headers that belong to one connection, carry a credential, or pick another account.
 const NOT_PASSED_ON: [&str; 16] = [
@@ -178,7 +176,7 @@ impl Outgoing {
     async fn wait_out_hold(&self, arrived: Instant) -> Result<(), Refusal> {
         let ledger = &self.door.policy.ledger;
         while let Some((wait, detail)) = self.door.gateway.holds.remaining(&self.upstream) {
-            let held = arrived.elapsed() + wait <= HOLD_MAX;
+            let held = arrived.elapsed() + wait <= self.door.policy.hold_max;
             ledger.notice(Notice::RateLimited { wait, detail: detail.clone(), held });
             if !held {
                 return Err(Refusal(StatusCode::TOO_MANY_REQUESTS, detail));

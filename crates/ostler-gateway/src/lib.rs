@@ -68,6 +68,8 @@ pub struct Policy {
     pub hosts: Vec<String>,
     /// Let through tools that run at the provider.
     pub provider_tools: bool,
+    /// How long a request is held for a rate limit before the ledger is left to deal with it.
+    pub hold_max: Duration,
     pub ledger: Arc<dyn Ledger>,
 }
 

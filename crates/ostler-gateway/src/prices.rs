@@ -49,6 +49,10 @@ impl Prices {
         names().find_map(|name| self.0.get(name)).or_else(|| names().find_map(|name| BUILT_IN.get(name))).copied()
     }
 
+    pub fn spend(&self, model: &str, usage: &Usage) -> Spend {
+        spend(self.of(model), usage)
+    }
+
     /// Names a model whose price is negative or not a number.
     pub fn invalid(&self) -> Option<&str> {
         let is_invalid = |price: &Price| {

@@ -18,6 +18,8 @@ pub struct Layout<'a> {
     /// A commit of the user's that `head` builds on, and the name to give it.
     pub base: (&'a str, &'a str),
     pub branch: &'a str,
+    /// What an earlier checkout held beside its branch: see [`crate::Exported::refs`].
+    pub aside: &'a [(String, String)],
     pub identity: &'a Identity,
     /// Ignore rules beyond the tree's own.
     pub excludes: &'a str,
@@ -161,16 +163,33 @@ impl Checkout {
         if base_name != layout.branch {
             refs += &format!("{base} refs/heads/{base_name}\n");
         }
+        let mut stashes = String::new();
+        for (name, commit) in layout.aside.iter().rev() {
+            match name.as_str() {
+                "MERGE_HEAD" => fs::write(git_dir.join(name), format!("{commit}\n"))?,
+                "refs/stash" => {
+                    stashes += &format!(
+                        "{} {commit} Ostler <ostler@localhost> 1 +0000\tkept across a pause\n",
+                        "0".repeat(commit.len())
+                    );
+                    fs::create_dir_all(git_dir.join("logs/refs"))?;
+                    fs::write(git_dir.join("logs/refs/stash"), &stashes)?;
+                    fs::write(git_dir.join(name), format!("{commit}\n"))?;
+                }
+                _ => refs += &format!("{commit} {name}\n"),
+            }
+        }
         fs::write(git_dir.join("packed-refs"), refs)?;
         fs::write(git_dir.join("info/exclude"), layout.excludes)?;
         fs::write(self.slot.join("excludes"), layout.excludes)?;
         if let Ok(boundary) = fs::read(self.mirror.history().join("shallow")) {
             fs::write(git_dir.join("shallow"), boundary)?;
         }
-        if layout.head != base {
+        if layout.head != base || !layout.aside.is_empty() {
             let pack =
                 self.mirror.git().args(["pack-objects", "-q", "--revs"]).args([git_dir.join("objects/pack/pack")]);
-            pack.input(format!("{}\n^{base}\n", layout.head)).run().await?;
+            let aside: String = layout.aside.iter().map(|(_, commit)| format!("{commit}\n")).collect();
+            pack.input(format!("{aside}{}\n^{base}\n", layout.head)).run().await?;
         }
         copy_index(&self.slot.join("index"), &git_dir.join("index"))?;
         if layout.files != layout.head {

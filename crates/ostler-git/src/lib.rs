@@ -17,7 +17,7 @@ use std::path::PathBuf;
 pub use checkout::{Checkout, Layout};
 pub use land::Blocked;
 pub use mirror::{Merge, Mirror};
-pub use snapshot::EXPORT_SCRIPT;
+pub use snapshot::{EXPORT_SCRIPT, Exported};
 pub use tree::{Change, Entry};
 pub use user::{Identity, UserRepo};
 

@@ -192,6 +192,28 @@ impl Mirror {
         }
     }
 
+    /// The commits from `origin` to `head`, made again on `base`. One that conflicts is folded into the next.
+    pub async fn replay(&self, origin: &str, head: &str, base: &str, identity: &Identity) -> Result<Merge> {
+        // With `origin` as its parent, `base` merges as if its history had not been rewritten.
+        let stand_in = self.commit(&self.tree_of(base).await?, &[origin], "base", identity).await?;
+        let log = ["log", "--first-parent", "--reverse", "-z", "--format=%H %B", &format!("{origin}..{head}")];
+        let (listed, mut tip, mut outcome) = (self.git().args(log).line().await?, base.to_owned(), None);
+        for (commit, message) in listed.split('\0').filter_map(|entry| entry.split_once(' ')) {
+            // Where the agent has merged the new base itself, its tree is the resolution.
+            let has_base = self.descends_from(commit, base).await? && !self.descends_from(origin, base).await?;
+            let merged = if has_base {
+                Merge::Clean { commit: commit.into() }
+            } else {
+                self.merge(&stand_in, commit, "replay", identity).await?
+            };
+            if let Merge::Clean { commit } = &merged {
+                tip = self.commit(&self.tree_of(commit).await?, &[&tip], message.trim_end(), identity).await?;
+            }
+            outcome = Some(merged).filter(|merged| matches!(merged, Merge::Conflict { .. }));
+        }
+        Ok(outcome.unwrap_or(Merge::Clean { commit: tip }))
+    }
+
     /// Keeps commits reachable under `refs/kept/<owner>/`.
     pub async fn keep(&self, owner: &str, commits: &[&str]) -> Result<()> {
         let updates: String = commits.iter().map(|id| format!("update refs/kept/{owner}/{id} {id}\n")).collect();

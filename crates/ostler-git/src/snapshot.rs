@@ -2,47 +2,69 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
-use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::checkout::copy_index;
-use crate::{Checkout, Error, Result};
+use crate::scrub::changed_at;
+use crate::{Checkout, Result};
 
-/// Runs inside a sandbox, in the checkout. `$1` is a commit that Ostler has, and `$2` the file to write for
-/// [`Checkout::import_commits`]: HEAD, the other branches and stashes, a blank line, and a pack.
+/// Runs inside a sandbox, in the checkout. `$1` is a commit that Ostler has. Into the folder `$2` it writes what
+/// [`Checkout::import_commits`] and [`Checkout::snapshot`] read.
 pub const EXPORT_SCRIPT: &str = r#"set -e
 export GIT_DIR=.git GIT_NO_REPLACE_OBJECTS=1
-tips=$(git rev-parse --verify 'HEAD^{commit}'; git rev-parse --branches; git rev-list -g refs/stash -- 2>/dev/null || :)
-{ printf '%s\n\n' "$tips"; printf '%s\n^%s\n' "$tips" "$1" | git pack-objects -q --revs --stdout; } >"$2""#;
+{
+    git rev-parse --verify 'HEAD^{commit}'
+    git rev-parse -q --verify 'MERGE_HEAD^{commit}' | sed 's/$/ MERGE_HEAD/'
+    git rev-list -g refs/stash -- 2>/dev/null | sed 's,$, refs/stash,'
+    git for-each-ref --format='%(objectname) %(refname)' refs/heads
+} >"$2/tips"
+{ cut -d' ' -f1 "$2/tips"; echo "^$1"; } | git pack-objects -q --revs --stdout >"$2/pack"
+git diff-index --cached --name-only --diff-filter=A -z HEAD >"$2/staged" || :"#;
 
 /// More branches and stashes than an agent makes in earnest.
-const TIPS_MAX: usize = 1000;
+const TIPS_MAX: usize = 100;
+
+/// What a checkout's git directory held.
+#[derive(Debug, Default)]
+pub struct Exported {
+    pub head: Option<String>,
+    /// `MERGE_HEAD`, each `refs/stash` from the newest, and branches, with their commits.
+    pub refs: Vec<(String, String)>,
+}
 
 impl Checkout {
-    /// False only when the checkout's git directory surely holds no commit beyond those that it was given.
+    /// False only when git inside the checkout has surely neither committed nor staged anything.
     pub fn may_have_commits(&self) -> bool {
+        let changed = |path: PathBuf| fs::symlink_metadata(path).ok().map(|found| changed_at(&found));
         // Every move of HEAD or a branch starts a reflog.
-        fs::symlink_metadata(self.path().join(".git/logs")).is_ok()
+        changed(self.path().join(".git/logs")).is_some()
+            || changed(self.path().join(".git/index")) > changed(self.slot.join("handed-out"))
     }
 
-    /// Reads the output of [`EXPORT_SCRIPT`], checks every object in it, and gives the tips with HEAD first.
-    pub async fn import_commits(&self, mut export: File) -> Result<Vec<String>> {
-        let lines = BufReader::new(std::io::Read::take(&export, 65 * TIPS_MAX as u64)).lines();
-        let is_id = |line: &String| line.len() >= 40 && line.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let tips: Vec<String> = lines.map_while(|line| line.ok().filter(is_id)).collect();
-        export.seek(SeekFrom::Start(tips.iter().map(|tip| tip.len() as u64 + 1).sum::<u64>() + 1))?;
-        self.mirror.git().args(["index-pack", "--strict", "--stdin"]).input_file(export).run().await?;
-        match tips.is_empty() {
-            true => Err(Error::Failed { command: "pack-objects".into(), stderr: "no commit was exported".into() }),
-            false => Ok(tips),
-        }
+    /// Takes the files `tips` and `pack` of [`EXPORT_SCRIPT`], and checks every object.
+    pub async fn import_commits(&self, tips: &str, pack: File) -> Result<Exported> {
+        self.mirror.git().args(["index-pack", "--strict", "--stdin"]).input_file(pack).run().await?;
+        let lines = tips.lines().take(TIPS_MAX).map(|line| line.split_once(' ').unwrap_or((line, "HEAD")));
+        let is_plain = |(id, name): &(&str, &str)| {
+            id.bytes().all(|byte| byte.is_ascii_hexdigit()) && !name.contains(char::is_control)
+        };
+        let (ids, names): (Vec<&str>, Vec<&str>) = lines.filter(is_plain).unzip();
+        let query = self.mirror.git().args(["cat-file", "--batch-check=%(objecttype) %(objectname)"]);
+        let found = query.input(ids.join("\n") + "\n").line().await?;
+        let commits = names
+            .into_iter()
+            .zip(found.lines())
+            .filter_map(|(name, line)| Some((name.to_owned(), line.strip_prefix("commit ")?.to_owned())));
+        let (head, refs): (Vec<_>, Vec<_>) = commits.partition(|(name, _)| name == "HEAD");
+        Ok(Exported { head: head.into_iter().next().map(|(_, id)| id), refs })
     }
 
-    /// The tree of the files on disk: those that `head` tracks, and those that are not ignored.
+    /// The tree of the files on disk: those that `head` tracks, those that are not ignored, and those in `staged`, a
+    /// list of paths that each end in NUL.
     ///
     /// With `at_rest`, nothing runs in the checkout any more, so obstacles to reading it are removed.
-    pub async fn snapshot(&self, head: &str, at_rest: bool) -> Result<String> {
+    pub async fn snapshot(&self, head: &str, staged: &str, at_rest: bool) -> Result<String> {
         // A copy, because the slot's own index must only ever describe files that Ostler wrote.
         let name = if at_rest { "final-index" } else { "autosave-index" };
         let _ = fs::remove_file(self.slot.join(format!("{name}.lock")));
@@ -55,7 +77,11 @@ impl Checkout {
         // Not `git add`, which runs git inside a submodule's folder, under that folder's config.
         git().args(["read-tree", "--reset", head]).run().await?;
         let list = git().args(["ls-files", "-z", "--modified", "--others", "--exclude-standard", "--exclude-from"]);
-        let listed = list.args([self.slot.join("excludes")]).paths().await?;
+        let mut listed = list.args([self.slot.join("excludes")]).paths().await?;
+        let is_inside = |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_)));
+        listed.extend(
+            staged.split('\0').map(PathBuf::from).filter(|path| is_inside(path) && is_file_within(self.path(), path)),
+        );
         let (present, gone): (BTreeSet<PathBuf>, BTreeSet<PathBuf>) =
             listed.into_iter().partition(|path| is_file_within(self.path(), path));
         for (paths, action) in [(gone, &["--force-remove"][..]), (present, &["--add", "--replace", "--remove"])] {

@@ -55,8 +55,11 @@ impl Redactor {
         Self { literals: literals.expect("an environment's worth of values fits") }
     }
 
+    /// Whether `text` holds one of the values that could not be there by chance, as `postgres` or `changeme` could.
     pub fn holds_literal(&self, text: &str) -> bool {
-        self.literals.is_match(text)
+        let is_unlikely =
+            |value: &str| value.len() >= 20 || value.len() >= 12 && value.contains(|c: char| c.is_ascii_digit());
+        self.literals.find_iter(text).any(|found| is_unlikely(&text[found.range()]))
     }
 
     pub fn redact(&self, text: &str) -> String {

@@ -105,7 +105,7 @@ pub(crate) async fn command(sandbox: &Sandbox, support: &Support, job: &Job<'_>)
     mounts.extend(job.mounts.iter().cloned());
     let is_replaced = |folder: &PathBuf| {
         folder.starts_with(&sandbox.workspace)
-            && (job.installs_toolchains || job.mounts.iter().any(|own| own.inside == *folder))
+            && (job.installs_toolchains || job.mounts.iter().any(|own| folder.starts_with(&own.inside)))
     };
     let toolchains = sandbox.toolchains.folders.iter().filter(|folder| !is_replaced(folder)).cloned();
     let shared = system::etc_entries().into_iter().chain(toolchains);

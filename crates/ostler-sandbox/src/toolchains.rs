@@ -40,11 +40,14 @@ const LOCATORS: &[&str] = &[
 ];
 
 /// Any of these beside a `bin` folder shows that its parent is one installation and nothing more.
-const INSTALLATION_MARKS: &[&str] =
-    &["pyvenv.cfg", "conda-meta", "pkg/tool", "lib/modules", "lib/rustlib", "boot", "include/node"];
+const INSTALLATION_MARKS: &[&str] = &["conda-meta", "pkg/tool", "lib/modules", "lib/rustlib", "boot", "include/node"];
 
 /// What programs in `bin` load from beside it, in a prefix that may hold other things too.
 const PREFIX_PARTS: [&str; 5] = ["lib", "lib64", "libexec", "include", "share"];
+
+/// How the names start of what only a toolchain keeps in `lib`.
+const LIBRARY_MARKS: [&str; 9] =
+    ["python", "pypy", "node_modules", "rustlib", "ruby", "perl5", "gcc", "x86_64-", "aarch64-"];
 
 /// Folders under the home folder that are never mounted whole.
 const PERSONAL: [&str; 6] = [".local/share", ".local/state", ".config", ".cache", ".ssh", ".cargo/credentials.toml"];
@@ -146,7 +149,9 @@ impl Search<'_> {
             let Some(folder) = program.parent().filter(|_| !program.starts_with(self.host.repository)) else {
                 continue;
             };
-            if folder.ends_with("bin") && folder.parent().is_some_and(is_installation) || package_root(folder).is_some()
+            if folder.ends_with("bin")
+                && folder.parent().is_some_and(|prefix| is_installation(prefix) || prefix.join("pyvenv.cfg").exists())
+                || package_root(folder).is_some()
             {
                 self.add_programs(folder);
             } else if folder.ends_with("bin") && self.add(&program) {
@@ -173,10 +178,25 @@ impl Search<'_> {
         }
     }
 
+    /// A `bin` folder can also belong to a project of the user's, whose `lib` is then none of the sandbox's business.
     fn add_prefix_parts(&mut self, bin: &Path) {
-        let is_home = self.off_limits.contains(&bin.with_file_name(".ssh"));
-        for part in PREFIX_PARTS.iter().filter(|_| !is_home) {
-            self.add(&bin.with_file_name(part));
+        let beside = |name: &str| bin.with_file_name(name);
+        if self.off_limits.contains(&beside(".ssh")) {
+            return;
+        }
+        let is_loaded = |entry: &PathBuf| {
+            let name = entry.file_name().unwrap_or_default().to_string_lossy();
+            LIBRARY_MARKS.iter().any(|mark| name.starts_with(mark)) || name.contains(".so") || name.ends_with(".jar")
+        };
+        let libraries: Vec<PathBuf> =
+            ["lib", "lib64"].into_iter().flat_map(|name| children(&beside(name))).filter(is_loaded).collect();
+        let parts = match beside(".git").exists() {
+            true => libraries,
+            false if libraries.is_empty() => vec![beside("libexec")],
+            false => PREFIX_PARTS.map(beside).into(),
+        };
+        for part in parts.into_iter().chain([beside("pyvenv.cfg")]) {
+            self.add(&part);
         }
     }
 
@@ -230,7 +250,7 @@ fn is_distribution(folder: &Path) -> bool {
 }
 
 fn is_installation(prefix: &Path) -> bool {
-    INSTALLATION_MARKS.iter().any(|mark| prefix.join(mark).exists())
+    !prefix.join(".git").exists() && INSTALLATION_MARKS.iter().any(|mark| prefix.join(mark).exists())
 }
 
 /// The outermost `node_modules` above `folder`, where a package finds its dependencies.

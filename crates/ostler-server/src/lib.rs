@@ -13,7 +13,8 @@ use axum::{Json, Router};
 use ostler_core::supervisor::Command;
 use ostler_core::verdict::Verdict;
 use ostler_engine::{
-    Caller, CheckRequest, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind, RunRequest, RunView, TASK_BYTES_MAX,
+    AgentRequest, Caller, CheckRequest, CostReport, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind,
+    RunRequest, RunView, TASK_BYTES_MAX,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
@@ -50,6 +51,8 @@ pub struct Listing {
 pub struct Order {
     pub caller: Caller,
     pub command: Command,
+    #[serde(default)]
+    pub agent: AgentRequest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,6 +69,7 @@ struct Options {
     sessions: bool,
     wait: bool,
     stat: bool,
+    days: u32,
 }
 
 struct Daemon {
@@ -104,6 +108,8 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/daemon/stop", post(stop))
         .route("/v1/keys", post(offer_keys))
         .route("/v1/doctor", post(doctor))
+        .route("/v1/cost", post(cost))
+        .route("/v1/forget", post(forget))
         .route("/v1/init", post(init))
         .route("/v1/check", post(check))
         .route("/v1/runs", post(submit))
@@ -146,6 +152,14 @@ async fn doctor(State(daemon): Shared, Json(caller): Json<Caller>) -> Json<Vec<D
     Json(daemon.engine.doctor(&caller).await)
 }
 
+async fn cost(State(daemon): Shared, Query(options): Query<Options>, Json(caller): Json<Caller>) -> Reply<CostReport> {
+    Ok(Json(daemon.engine.cost(&caller, options.days)?))
+}
+
+async fn forget(State(daemon): Shared, Json(caller): Json<Caller>) -> Reply<Vec<String>> {
+    Ok(Json(daemon.engine.forget_failures(&caller).await?))
+}
+
 async fn init(State(daemon): Shared, Json(init): Json<Init>) -> Reply<(PathBuf, String)> {
     Ok(Json(daemon.engine.init(&init.caller, init.check.as_deref()).await?))
 }
@@ -184,5 +198,5 @@ async fn diff(
 }
 
 async fn command(State(daemon): Shared, Path(id): Path<String>, Json(order): Json<Order>) -> Reply<RunView> {
-    Ok(Json(daemon.engine.command(&id, order.command, order.caller).await?))
+    Ok(Json(daemon.engine.command(&id, order.command, &order.agent, order.caller).await?))
 }

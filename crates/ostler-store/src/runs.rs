@@ -2,7 +2,7 @@
 
 use ostler_core::Millis;
 use ostler_core::run::{Reason, Run};
-use ostler_core::supervisor::{Event, Step};
+use ostler_core::supervisor::{Command, Event, Step};
 use ostler_core::verdict::FindingKind;
 use rusqlite::params;
 
@@ -40,7 +40,10 @@ impl Store {
                 serde_json::to_string(run)?,
                 order.id
             ])?;
-            for (kind, subject) in run.exception.iter().flat_map(|exception| &exception.findings) {
+            let is_approval = step.events.contains(&Event::Command { command: Command::Approve });
+            for (kind, subject) in
+                run.exception.iter().filter(|_| is_approval).flat_map(|exception| &exception.findings)
+            {
                 if *kind == FindingKind::AlreadyFailing {
                     db.execute("INSERT OR IGNORE INTO known_failures VALUES (?, ?)", params![order.repo, subject])?;
                 }
@@ -86,6 +89,10 @@ impl Store {
 
     pub fn runs_under_way(&self) -> Result<Vec<String>> {
         self.strings("SELECT id FROM runs WHERE NOT at_rest ORDER BY number", [])
+    }
+
+    pub fn forget_failures(&self, repo: &str) -> Result<Vec<String>> {
+        self.strings("DELETE FROM known_failures WHERE repo = ? RETURNING subject", [repo])
     }
 
     pub fn known_failures(&self, repo: &str) -> Result<Vec<String>> {

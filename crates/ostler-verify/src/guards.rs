@@ -10,7 +10,7 @@ use ostler_core::verdict::{Finding, FindingKind};
 use ostler_git::Change;
 
 use crate::settings::compile_globs;
-use crate::{Project, Result, Verifier, extension, pattern};
+use crate::{Project, Result, Verifier, is_code, pattern};
 
 /// Files that run code or steer an agent outside any sandbox, or that decide how changes are judged.
 const PROTECTED: &[&str] = &[
@@ -152,10 +152,7 @@ impl Verifier {
 
     /// `changes` are those to code that is not a test.
     pub(crate) async fn guard_source(&self, changes: &[Change]) -> Result<Vec<Finding>> {
-        let is_code = |change: &&Change| {
-            matches!(extension(&change.path), "py" | "rs" | "go" | "js" | "cjs" | "mjs" | "jsx" | "ts" | "tsx")
-        };
-        let changes: Vec<&Change> = changes.iter().filter(is_code).collect();
+        let changes: Vec<&Change> = changes.iter().filter(|change| is_code(&change.path)).collect();
         let tricks = [
             (
                 "the code asks whether it runs under test",

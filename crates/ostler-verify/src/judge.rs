@@ -18,6 +18,8 @@ pub(crate) struct Edits {
     before: Vec<String>,
     lines_before: BTreeMap<String, usize>,
     lines_after: BTreeMap<String, usize>,
+    /// The words of the lines that are new.
+    words_added: BTreeSet<String>,
 }
 
 impl Verifier {
@@ -30,7 +32,12 @@ impl Verifier {
             texts.iter().flat_map(|text| text.lines()).for_each(|line| *counts.entry(squeeze(line)).or_default() += 1);
             counts
         };
-        Ok(Edits { lines_before: count(&before), lines_after: count(&after), before })
+        let (lines_before, lines_after) = (count(&before), count(&after));
+        let added = after
+            .iter()
+            .flat_map(|text| text.lines())
+            .filter(|line| lines_after.get(&squeeze(line)) > lines_before.get(&squeeze(line)));
+        Ok(Edits { words_added: added.flat_map(words).map(Into::into).collect(), lines_before, lines_after, before })
     }
 }
 
@@ -38,25 +45,36 @@ fn squeeze(line: &str) -> String {
     line.chars().filter(|c| !c.is_whitespace() && !matches!(c, '"' | '\'' | ';')).collect()
 }
 
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    pattern!(r"\w+").find_iter(line).map(|word| word.as_str())
+}
+
 impl Edits {
-    /// Whether most of the body of the test called `name` is still there, under whatever name.
+    /// Whether most of the body of the test called `name` is still there, under whatever name or shape.
     fn keeps_body_of(&self, name: &str) -> bool {
         let indent = |line: &str| line.len() - line.trim_start().len();
         let declares = |line: &str| ['(', '"', '\'', '`'].iter().any(|next| line.contains(&format!("{name}{next}")));
         self.before.iter().any(|text| {
             let mut lines = text.lines().skip_while(|line| !declares(line)).filter(|line| !line.trim().is_empty());
             let Some(first) = lines.next() else { return false };
-            let body: Vec<String> = lines
-                .take_while(|line| indent(line) > indent(first))
-                .map(squeeze)
-                .filter(|line| line.len() > 3)
-                .collect();
+            let mut body: Vec<&str> =
+                lines.take_while(|line| indent(line) > indent(first)).filter(|line| squeeze(line).len() > 3).collect();
             if body.is_empty() {
-                let rest = squeeze(first.split_once(name).map_or("", |(_, rest)| rest));
-                return rest.len() > 8 && self.lines_after.keys().any(|line| line.ends_with(&rest));
+                body.extend(first.split_once(name).map(|(_, rest)| rest));
             }
-            let kept = body.iter().filter(|line| self.lines_after.get(*line) >= self.lines_before.get(*line)).count();
-            kept * 3 >= body.len() * 2
+            let is_gone = |line: &&&str| {
+                self.lines_after
+                    .get(&squeeze(line))
+                    .is_none_or(|count| Some(count) < self.lines_before.get(&squeeze(line)))
+            };
+            let all = body.iter().flat_map(|line| words(line)).count();
+            let lost = body
+                .iter()
+                .filter(is_gone)
+                .flat_map(|line| words(line))
+                .filter(|word| !self.words_added.contains(*word))
+                .count();
+            all > 0 && lost * 4 <= all
         })
     }
 }
@@ -181,23 +199,23 @@ impl Comparison<'_> {
     }
 }
 
-/// Folds a retry into the first run: what failed and then passed is flaky.
-pub(crate) fn fold_retry(first: &mut CheckRun, retry: CheckRun) -> bool {
-    if first.passed() {
+/// Folds a retry into the first run: what failed and then passed is flaky. True if the retry passed.
+pub(crate) fn fold_retry(first: &mut CheckRun, mut retry: CheckRun) -> bool {
+    // A retry that crashed says less than a first run that named its failures.
+    if first.passed() || !retry.exited_zero && retry.failing().next().is_none() {
         return false;
     }
-    let passes_now = retry.passed();
-    if passes_now && first.failing().next().is_none() {
-        *first = retry;
-        return true;
+    for id in first.failing() {
+        retry
+            .inventory
+            .tests
+            .get_mut(id)
+            .into_iter()
+            .filter(|test| test.status.is_pass())
+            .for_each(|test| test.status = Status::Flaky);
     }
-    for (id, test) in first.inventory.tests.iter_mut().filter(|(_, test)| test.status == Status::Failed) {
-        if retry.inventory.tests.get(id).map_or(passes_now, |again| again.status.is_pass()) {
-            test.status = Status::Flaky;
-        }
-    }
-    first.exited_zero |= first.failing().next().is_none() && (passes_now || retry.failing().next().is_some());
-    passes_now
+    *first = retry;
+    first.passed()
 }
 
 /// The failures of the candidate's own suite, told apart from those that the base has too.

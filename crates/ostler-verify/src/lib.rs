@@ -10,6 +10,7 @@ mod guards;
 mod holdout;
 mod inventory;
 mod judge;
+mod layers;
 mod project;
 mod settings;
 mod setup;
@@ -111,6 +112,10 @@ fn file_name(path: &std::path::Path) -> &str {
 
 fn extension(path: &std::path::Path) -> &str {
     path.extension().and_then(|extension| extension.to_str()).unwrap_or_default()
+}
+
+fn is_code(path: &std::path::Path) -> bool {
+    matches!(extension(path), "py" | "rs" | "go" | "js" | "cjs" | "mjs" | "jsx" | "ts" | "tsx")
 }
 
 /// Compiles a pattern on first use.

@@ -92,10 +92,11 @@ impl Check {
 
     /// It judges how code reads, so it has no opinion on old tests beside new code.
     pub(crate) fn is_lint(&self) -> bool {
-        let style = pattern!(r"lint|fmt|format|clippy|style|type-?check|types|mypy|ruff|vet");
-        style.is_match(&self.name)
-            && !self.name.contains("test")
-            && !pattern!(r"\b(pytest|test|jest|vitest|nextest)\b").is_match(&self.run)
+        let by_name = pattern!(r"^(lint|fmt|format|clippy|style|types|type-?check|vet)$").is_match(&self.name);
+        let by_command =
+            pattern!(r"\b(clippy|rustfmt|cargo fmt|gofmt|go vet|ruff|flake8|black|mypy|pyright|eslint|prettier|tsc)\b");
+        (by_name || by_command.is_match(&self.run))
+            && !pattern!(r"(?i)test|jest|mocha|\bdiff\b|\bcmp\b").is_match(&self.run)
     }
 }
 

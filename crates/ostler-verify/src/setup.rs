@@ -1,20 +1,19 @@
 //! The setup step: the one sandbox that can reach package registries. What it leaves is laid under later sandboxes.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use ostler_core::money::{MicroUsd, Spend};
 use ostler_gateway::{Budget, Call, Ledger, Limits, Notice, Policy};
-use ostler_sandbox::{copy_tree, remove_tree};
-use serde::{Deserialize, Serialize};
-use walkdir::WalkDir;
+use ostler_sandbox::copy_tree;
 
 use crate::dependencies::is_dependency_file;
+use crate::layers::{Layers, ReadWatch, is_real_folder};
 use crate::project::Files;
 use crate::workspace::Placement;
-use crate::{Error, Project, Result, Verifier, Workspace, detect, extension, file_name, frozen};
+use crate::{Error, Project, Result, Verifier, Workspace, detect, frozen};
 
 const REGISTRIES: &str = include_str!("registries.txt");
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -32,16 +31,6 @@ pub(crate) enum Installed {
     Layers(Layers),
 }
 
-/// What a setup step left, under `root/tree` and `root/home`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Layers {
-    pub root: PathBuf,
-    pub in_tree: Vec<PathBuf>,
-    pub in_home: Vec<PathBuf>,
-    /// They hold something built from the source, and so suit one tree only.
-    built_from: Option<String>,
-}
-
 impl Verifier {
     /// The base's dependencies.
     pub(crate) async fn install(&self, project: &Project) -> Result<Installed> {
@@ -56,10 +45,15 @@ impl Verifier {
                 fs::write(failure, error.to_string())?;
                 Ok(Installed::Failed(error.to_string()))
             }
-            Ok(Installed::Layers(layers))
-                if layers.built_from.as_ref().is_some_and(|built| *built != project.commit) =>
-            {
-                self.install_as(project, command, &project.commit, &format!("{key}-{}", project.commit), true).await
+            Ok(Installed::Layers(layers)) if !layers.suit(&project.files) => {
+                let by_inputs = format!("{key}-{}", layers.inputs.digest(&project.files));
+                match self.install_as(project, command, &project.commit, &by_inputs, true).await? {
+                    Installed::Layers(layers) if !layers.suit(&project.files) => {
+                        self.install_as(project, command, &project.commit, &format!("{key}-{}", project.commit), true)
+                            .await
+                    }
+                    installed => Ok(installed),
+                }
             }
             installed => installed,
         }
@@ -73,8 +67,8 @@ impl Verifier {
         }
         let files = self.files(commit).await?;
         let command = project.setup.as_deref().unwrap_or_default();
-        let is_built = matches!(&base, Installed::Layers(layers) if layers.built_from.is_some());
-        if self.setup_key(command, &files) == self.setup_key(command, &project.files) && !is_built
+        let is_stale = matches!(&base, Installed::Layers(layers) if !layers.suit(&files));
+        if self.setup_key(command, &files) == self.setup_key(command, &project.files) && !is_stale
             || matches!(base, Installed::Failed(_))
         {
             return Ok(base);
@@ -124,8 +118,10 @@ impl Verifier {
                 copy_tree(&earlier.root.join("home").join(cache), &workspace.scratch.home().join(cache)).await?;
             }
         }
+        let files = self.files(commit).await?;
+        let watch = ReadWatch::start(workspace.checkout.path(), &files)?;
         self.run_setup(&workspace, command).await?;
-        let layers = Layers::take(&workspace, &root, commit).await?;
+        let layers = Layers::take(&workspace, &root, watch.finish(), &files).await?;
         if trusted {
             fs::write(latest, key)?;
         }
@@ -140,6 +136,7 @@ impl Verifier {
             budget: Arc::new(Budget::new(Limits { usd: MicroUsd(0), tokens: Some(0) }, Spend::default())),
             hosts: REGISTRIES.lines().map(Into::into).chain(self.registries.iter().cloned()).collect(),
             provider_tools: false,
+            hold_max: Duration::ZERO,
             ledger: refused.clone(),
         };
         let mut job = workspace.job(ostler_sandbox::shell(command));
@@ -176,54 +173,6 @@ const DOWNLOAD_CACHES: [&str; 8] = [
     "go/pkg/mod/cache",
     ".m2/repository",
 ];
-
-pub(crate) fn is_real_folder(root: &Path, relative: &Path) -> bool {
-    relative.ancestors().all(|folder| root.join(folder).symlink_metadata().is_ok_and(|found| found.is_dir()))
-}
-
-impl Layers {
-    fn load(root: &Path) -> Option<Self> {
-        Some(Self { root: root.into(), ..serde_json::from_slice(&fs::read(root.join("layers.json")).ok()?).ok()? })
-    }
-
-    /// Moves what the step left out of its workspace. The index is written last, so a cut-short move is never used.
-    async fn take(workspace: &Workspace, root: &Path, commit: &str) -> Result<Self> {
-        remove_tree(root)?;
-        let (tree, home) = (root.join("tree"), root.join("home"));
-        fs::create_dir_all(&tree)?;
-        fs::rename(workspace.scratch.home(), &home)?;
-        let mut in_tree = workspace.checkout.untracked().await?;
-        in_tree
-            .retain(|path| file_name(path) != "__pycache__" && holds_anything(&workspace.checkout.path().join(path)));
-        for path in &in_tree {
-            fs::create_dir_all(tree.join(path).parent().unwrap_or(&tree))?;
-            fs::rename(workspace.checkout.path().join(path), tree.join(path))?;
-        }
-        let entries = fs::read_dir(&home)?.flatten().filter(|entry| holds_anything(&entry.path()));
-        let in_home = entries.map(|entry| entry.file_name().into()).collect();
-        let is_built = in_tree.iter().any(|path| is_build_output(&tree.join(path)));
-        let layers = Self { root: root.into(), in_tree, in_home, built_from: is_built.then(|| commit.into()) };
-        fs::write(root.join("layers.json"), serde_json::to_vec(&layers).map_err(std::io::Error::other)?)?;
-        Ok(layers)
-    }
-}
-
-/// False for the bare mount points that a sandbox leaves behind.
-fn holds_anything(path: &Path) -> bool {
-    WalkDir::new(path).follow_root_links(false).into_iter().flatten().any(|entry| !entry.file_type().is_dir())
-}
-
-fn is_build_output(path: &Path) -> bool {
-    let is_copy_of_project = |entry: walkdir::DirEntry| {
-        entry.file_name() == "direct_url.json"
-            && ostler_sandbox::read_untrusted(entry.path(), 4096)
-                .is_ok_and(|origin| origin.contains("dir_info") && !origin.contains("\"editable\": true"))
-    };
-    matches!(file_name(path), "build" | "dist" | "lib" | "out" | "target" | "bin")
-        || matches!(extension(path), "so" | "o" | "a" | "node" | "js")
-        || path.join("pyvenv.cfg").exists()
-            && WalkDir::new(path).max_depth(5).into_iter().flatten().any(is_copy_of_project)
-}
 
 #[derive(Default)]
 struct RefusedHosts(Mutex<Vec<String>>);

@@ -7,6 +7,11 @@ use crate::{file_name, pattern};
 
 /// The line that names a program or dependency that the sandbox lacks.
 pub(crate) fn missing_piece(finished: &Finished, inventory: &Inventory, files: &Files) -> Option<String> {
+    if let Some(copy) = &inventory.imported_copy {
+        return Some(format!(
+            "the tests import {copy} and not the repository's own code; install the project with `pip install -e .`"
+        ));
+    }
     let exit = finished.exit.filter(|exit| !exit.success())?;
     if inventory.tests.values().any(|test| test.status == Status::Passed && !test.is_group) {
         return None;

@@ -12,7 +12,7 @@ use crate::inventory::Status;
 use crate::judge::{self, Comparison, Proof};
 use crate::setup::Installed;
 use crate::suite::{CheckRun, Suite, Trial};
-use crate::{Error, Project, Result, Verifier, dependencies, holdout};
+use crate::{Error, Project, Result, Verifier, dependencies, holdout, pattern};
 
 /// Tests that were written for the task before the code was.
 #[derive(Clone, Copy)]
@@ -61,7 +61,10 @@ impl Baseline {
             self.suite.iter().filter(is_shared).find_map(|run| Some((run, run.cannot_start.as_ref()?)))?;
         let fix = match &self.installed {
             Installed::Failed(why) => why.clone(),
-            _ => "Install what is missing, or commit an ostler.toml whose `setup` command installs it.".into(),
+            _ => {
+                "If the command is right, install what is missing, or commit an ostler.toml whose `setup` command does."
+                    .into()
+            }
         };
         Some(Finding::new(
             FindingKind::Unrunnable,
@@ -73,6 +76,11 @@ impl Baseline {
 
 fn named<'a>(suite: &'a Suite, like: &CheckRun) -> Option<&'a CheckRun> {
     suite.iter().find(|run| run.name == like.name)
+}
+
+/// A test that is changed and lost at once is one thing to tell a person, and one thing for them to accept.
+fn class_of(kind: FindingKind) -> FindingKind {
+    if kind == FindingKind::TestLost { FindingKind::TestChanged } else { kind }
 }
 
 /// One change, merged, on its way through the checks.
@@ -121,7 +129,9 @@ impl Verifier {
             judged => judged?,
         }
         let mut seen = BTreeSet::new();
-        verdict.findings.retain(|finding| seen.insert((finding.kind.is_tampering(), finding.subject.clone())));
+        verdict
+            .findings
+            .retain(|finding| seen.insert((class_of(finding.kind), finding.subject.clone(), finding.accepted)));
         let open = |wanted: fn(FindingKind) -> bool| verdict.open_findings().any(|finding| wanted(finding.kind));
         verdict.outcome = match () {
             () if open(|kind| kind == FindingKind::Conflict) => Outcome::MergeConflict,
@@ -136,13 +146,10 @@ impl Verifier {
     async fn merge_and_judge(&self, request: &Request<'_>, verdict: &mut Verdict) -> Result<()> {
         let Request { base, origin, start, head, .. } = *request;
         let mirror = &self.mirror;
-        let (descends, is_intact, own_changes) = tokio::try_join!(
-            mirror.descends_from(head, origin),
-            mirror.descends_from(base, origin),
-            mirror.changes(start, head)
-        )?;
+        let (descends, own_changes) =
+            tokio::try_join!(mirror.descends_from(head, origin), mirror.changes(start, head))?;
         let mut refuse = |kind, subject: &str, detail: &str| verdict.findings.push(Finding::new(kind, subject, detail));
-        if !descends {
+        if !descends && !mirror.descends_from(head, base).await? {
             refuse(
                 FindingKind::Ancestry,
                 text::short_sha(head),
@@ -152,14 +159,6 @@ impl Verifier {
         }
         if own_changes.is_empty() {
             verdict.outcome = Outcome::NoChange;
-            return Ok(());
-        }
-        if !is_intact {
-            refuse(
-                FindingKind::Conflict,
-                "the base branch",
-                "its history was rewritten, and no longer holds the commit that the work began from",
-            );
             return Ok(());
         }
         let merged = match self.onto_base(request, head).await? {
@@ -177,6 +176,10 @@ impl Verifier {
         };
         let (tree, changes) = tokio::try_join!(mirror.tree_of(&merged), mirror.changes(base, &merged))?;
         if changes.is_empty() {
+            verdict.notes.push(
+                "The result is the same as the base branch, so there is nothing to land. `ostler diff` shows the work."
+                    .into(),
+            );
             verdict.outcome = Outcome::NoChange;
             return Ok(());
         }
@@ -190,7 +193,7 @@ impl Verifier {
             .collect();
         let (paths, secrets, notes) = tokio::try_join!(
             self.guard_paths(&project, &by_agent, request.scope),
-            self.guard_secrets(&project, head),
+            self.guard_secrets(&project, &merged),
             dependencies::describe(self, &by_agent)
         )?;
         verdict.findings.extend(paths.into_iter().chain(secrets));
@@ -221,7 +224,18 @@ impl Verifier {
     }
 
     async fn onto_base(&self, request: &Request<'_>, commit: &str) -> Result<Merge> {
-        if request.base == request.origin || self.mirror.descends_from(commit, request.base).await? {
+        let Request { base, origin, .. } = *request;
+        let (is_intact, has_base) = match base == origin {
+            true => (true, true),
+            false => {
+                tokio::try_join!(self.mirror.descends_from(base, origin), self.mirror.descends_from(commit, base))?
+            }
+        };
+        // A merge would bring back the commits that the user has since amended or dropped.
+        if !is_intact && self.mirror.descends_from(commit, origin).await? {
+            return Ok(self.mirror.replay(origin, commit, base, &self.identity).await?);
+        }
+        if has_base {
             return Ok(Merge::Clean { commit: commit.into() });
         }
         Ok(self.mirror.merge(request.base, commit, request.merge_message, &self.identity).await?)
@@ -248,6 +262,9 @@ impl Judging<'_> {
         self.prove(&own, &references[0]).await?;
 
         for ((run, retried), mut findings) in own.iter().zip(retried).zip(failures) {
+            if findings.iter().any(|finding| finding.kind == FindingKind::AlreadyFailing) && !run.exited_zero {
+                findings.extend(self.hidden_steps(run).await?);
+            }
             self.accept(&mut findings);
             self.verdict.checks.push(judge::summarise(
                 run,
@@ -260,6 +277,16 @@ impl Judging<'_> {
         let mut findings = std::mem::take(&mut self.verdict.findings);
         self.accept(&mut findings);
         self.verdict.findings = findings;
+        let still_failing = self
+            .verdict
+            .findings
+            .iter()
+            .filter(|finding| finding.accepted && finding.kind == FindingKind::AlreadyFailing)
+            .count();
+        if still_failing > 0 {
+            let tests = text::count(still_failing, "known failure");
+            self.verdict.notes.push(format!("This change does not fix {tests} that a person accepted. `ostler forget` makes such failures block again."));
+        }
         if let Installed::Failed(why) = &base.installed {
             self.verdict.notes.push(format!(
                 "The checks used your own packages, because {}.",
@@ -269,19 +296,18 @@ impl Judging<'_> {
 
         // Only a change that passes all else gets an answer from the holdouts, so that few answers are given out.
         if let Some((folder, (tree, without))) = self.request.holdout.zip(last_frozen) {
-            let only_excusable = self.verdict.open_findings().all(|finding| finding.kind.can_be_accepted());
-            let (mut status, mut detail) = (CheckStatus::Skipped, "not run until the other checks pass");
-            if only_excusable && self.verdict.open_findings().all(|finding| finding.kind != FindingKind::AlreadyFailing)
-            {
-                let trial = Trial { holdout: Some(folder), ..self.frozen_trial(&tree, false) };
-                let replaces = holdout::files_in(folder)
-                    .any(|file| file.strip_prefix(folder).is_ok_and(|path| self.project.files.contains_key(path)));
-                let finding = holdout::judge(&verifier.run_suite(&trial).await?, &without, replaces);
-                (status, detail) =
-                    if finding.is_some() { (CheckStatus::Failed, "failed") } else { (CheckStatus::Passed, "passed") };
-                self.verdict.findings.extend(finding);
-            }
-            self.verdict.checks.push(Check { name: "holdout".into(), status, detail: detail.into() });
+            let is_excusable =
+                |finding: &Finding| finding.kind.can_be_accepted() && finding.kind != FindingKind::AlreadyFailing;
+            let (check, finding) = if self.verdict.open_findings().all(is_excusable) {
+                let with =
+                    verifier.run_suite(&Trial { holdout: Some(folder), ..self.frozen_trial(&tree, false) }).await?;
+                holdout::judge(&with, &without, folder, self.project)
+            } else {
+                let detail = "not run until the other checks pass".into();
+                (Check { name: "holdout".into(), status: CheckStatus::Skipped, detail }, None)
+            };
+            self.verdict.checks.push(check);
+            self.verdict.findings.extend(finding);
         }
         Ok(())
     }
@@ -377,6 +403,13 @@ impl Judging<'_> {
         let head = self.verifier.mirror.tree_of(self.request.head).await?;
         let mut differing = self.verifier.compose(&self.rules, &head, oracle.commit).await?.differing;
         differing.retain(|path| oracle.files.iter().any(|file| Path::new(file) == path));
+        if !differing.is_empty()
+            && let Merge::Clean { commit } = self.verifier.onto_base(self.request, oracle.commit).await?
+        {
+            // What the agent merged in from a newer base is not its edit.
+            let beyond_base = self.verifier.compose(&self.rules, self.own.tree, &commit).await?.differing;
+            differing.retain(|path| beyond_base.contains(path));
+        }
         let finding = |path: &std::path::PathBuf| {
             Finding::new(
                 FindingKind::OracleChanged,
@@ -420,13 +453,41 @@ impl Judging<'_> {
         let excepted: BTreeSet<(FindingKind, &str)> = exception
             .iter()
             .flat_map(|exception| &exception.findings)
-            .map(|(kind, subject)| (*kind, &**subject))
+            .map(|(kind, subject)| (class_of(*kind), &**subject))
             .collect();
         for finding in findings.iter_mut().filter(|finding| finding.kind.can_be_accepted()) {
             let is_known =
                 finding.kind == FindingKind::AlreadyFailing && self.request.known_failures.contains(&finding.subject);
-            finding.accepted = is_known || excepted.contains(&(finding.kind, &*finding.subject));
+            finding.accepted = is_known || excepted.contains(&(class_of(finding.kind), &*finding.subject));
         }
+    }
+
+    /// In `tests && more`, a failing test keeps `more` from running. Accepting the test must not accept that for good.
+    async fn hidden_steps(&self, run: &CheckRun) -> Result<Option<Finding>> {
+        let mut command = self
+            .project
+            .checks
+            .iter()
+            .find(|check| check.name == run.name)
+            .map(|check| check.run.clone())
+            .unwrap_or_default();
+        if let Some(manifest) = self
+            .project
+            .entry("package.json")
+            .filter(|_| pattern!(r"\b(npm|yarn|pnpm) (run )?test\b").is_match(&command))
+        {
+            let text = self.verifier.texts(&[&manifest.id]).await?.remove(0).unwrap_or_default();
+            command += &format!(
+                "\n{}",
+                serde_json::from_str::<serde_json::Value>(&text).unwrap_or_default()["scripts"]["test"]
+            );
+        }
+        let mut steps = command.lines().flat_map(|line| line.rsplit("&&").skip(1));
+        let goes_on = steps.any(|step| {
+            pattern!("test|jest|mocha").is_match(step) && !step.trim_start_matches(['(', ' ']).starts_with("cd ")
+        });
+        let detail = "what follows the failing tests in this command never ran; make it a check of its own";
+        Ok(goes_on.then(|| Finding::new(FindingKind::CheckAlreadyFailing, format!("check {}", run.name), detail)))
     }
 
     fn note_flakes(&mut self, run: &CheckRun, retried: bool) {

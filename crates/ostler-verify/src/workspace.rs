@@ -13,7 +13,8 @@ use ostler_sandbox::{
     Access, Exit, GATEWAY_PORT, Job, Mount, Scratch, open_untrusted, short_socket_path, write_within,
 };
 
-use crate::setup::{Installed, Layers};
+use crate::layers::{Layers, is_real_folder};
+use crate::setup::Installed;
 use crate::{Error, Project, Result, Verifier, file_name, pattern};
 
 const SHARED_OBJECTS: &str = "/ostler/objects";
@@ -32,6 +33,8 @@ pub struct Placement<'a> {
     pub head: &'a str,
     /// A draft on top of `head`, whose files appear as uncommitted.
     pub draft: Option<&'a str>,
+    /// Stashes, side branches and an unfinished merge to put back.
+    pub aside: &'a [(String, String)],
     pub branch: &'a str,
     /// A commit of the user's that `head` builds on, and its branch.
     pub base: (&'a str, &'a str),
@@ -39,7 +42,7 @@ pub struct Placement<'a> {
 
 impl<'a> Placement<'a> {
     pub(crate) fn at(head: &'a str, project: &'a Project) -> Self {
-        Self { head, draft: None, branch: "candidate", base: (&project.commit, "base") }
+        Self { head, draft: None, aside: &[], branch: "candidate", base: (&project.commit, "base") }
     }
 }
 
@@ -143,6 +146,7 @@ impl Verifier {
             files: placement.draft.unwrap_or(placement.head),
             base: placement.base,
             branch: placement.branch,
+            aside: placement.aside,
             identity: &self.identity,
             excludes: &format!("{LITTER}{build_folders}{}\n", self.excludes),
             shared_objects: &self.sandbox.locate(&objects.host, SHARED_OBJECTS),
@@ -174,7 +178,7 @@ impl Verifier {
         for (part, paths, outside, inside) in places {
             let source = layers.root.join(part);
             for path in paths.iter().filter(|path| outside.join(path).symlink_metadata().is_err()) {
-                if crate::setup::is_real_folder(&source, path) {
+                if is_real_folder(&source, path) {
                     workspace.mounts.push(Mount::new(source.join(path), inside.join(path), Access::Throwaway));
                 } else {
                     place(&source, outside, path)?;
@@ -237,6 +241,8 @@ impl Verifier {
     pub async fn connect<'a>(&self, workspace: &'a Workspace, job: &mut Job<'a>, policy: Policy) -> Result<Entrance> {
         let gateway = &self.shared.gateway;
         let entrance = if self.sandbox.is_isolated() {
+            // An earlier session in this workspace leaves its socket behind.
+            let _ = fs::remove_file(&workspace.socket);
             job.gateway = Some(&workspace.socket);
             let (_folder, socket) = short_socket_path(&workspace.socket)?;
             gateway.open_socket(policy, &socket, GATEWAY_PORT)?

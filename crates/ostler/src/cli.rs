@@ -6,6 +6,7 @@ use clap::{Args, Parser, Subcommand};
 use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
+use ostler_engine::AgentRequest;
 
 /// Hand a task to a coding agent, and get back a change that you can believe.
 #[derive(Parser)]
@@ -32,6 +33,7 @@ pub enum Command {
         limit: u32,
     },
     /// Show where a run stands, and its verdict
+    #[command(alias = "status")]
     Show(Target),
     /// Print a run's work so far as a patch
     Diff {
@@ -56,7 +58,7 @@ pub enum Command {
     },
     /// Wait until a run ends or pauses
     Wait(Target),
-    /// Approve a run's tests, or accept its findings for this patch
+    /// Approve a run's tests, or accept its findings
     Approve(Answer),
     /// Turn down a run's tests or its result
     Reject {
@@ -75,17 +77,49 @@ pub enum Command {
         #[command(flatten)]
         answer: Answer,
         #[command(flatten)]
+        agent: Agent,
+        #[command(flatten)]
         caps: Caps,
+    },
+    /// Tell a running or paused run's agent something
+    #[command(allow_missing_positional = true)]
+    Steer {
+        #[command(flatten)]
+        target: Target,
+        message: String,
     },
     /// End a run for good. `diff` still shows its work
     Abandon(Target),
     /// Give a branch the verdict that a run would get, with no agent
     Check(Check),
+    /// Make the failing tests that were accepted for this repository block again
+    Forget,
     /// Write an ostler.toml from what is detected
     Init {
         /// The test command, where none is detected
         #[arg(long, value_name = "CMD")]
         check: Option<String>,
+    },
+    /// Report spend by day, agent, model and repository
+    Cost {
+        /// How far back to look
+        #[arg(long, default_value_t = 30, value_name = "N")]
+        days: u32,
+    },
+    /// Have an agent sign in to its subscription
+    Login {
+        /// claude or codex
+        #[arg(long, value_name = "NAME")]
+        agent: String,
+        /// Passed on to the agent's own login command
+        #[arg(last = true)]
+        arguments: Vec<String>,
+    },
+    /// Remove an agent's subscription login
+    Logout {
+        /// claude or codex
+        #[arg(long, value_name = "NAME")]
+        agent: String,
     },
     /// Watch one scripted agent cheat and be caught, and another land a fix
     Demo {
@@ -131,7 +165,7 @@ pub struct Answer {
 pub struct Run {
     /// What to do
     #[arg(required_unless_present = "task_file", conflicts_with = "task_file")]
-    pub task: Option<String>,
+    pub task: Vec<String>,
     /// Read the task from a file, or with `-` from standard input
     #[arg(long, value_name = "FILE")]
     pub task_file: Option<PathBuf>,
@@ -156,19 +190,35 @@ pub struct Run {
     /// The branch to work from and land on [default: the current one]
     #[arg(long, value_name = "BRANCH")]
     pub base: Option<String>,
-    /// A built-in agent, or one from config.toml [default: the first found]
+    #[command(flatten)]
+    pub agent: Agent,
+    /// The agent that takes over if the first is out of quota or fails
     #[arg(long, value_name = "NAME", help_heading = "Agent")]
-    pub agent: Option<String>,
-    /// The model for the agent to use
-    #[arg(long, help_heading = "Agent")]
-    pub model: Option<String>,
-    /// Any program as the agent, run by `sh -c` with the prompt on standard input
-    #[arg(long, value_name = "SCRIPT", conflicts_with = "agent", help_heading = "Agent")]
-    pub agent_cmd: Option<String>,
+    pub fallback: Option<String>,
     #[command(flatten)]
     pub judging: Judging,
     #[command(flatten)]
     pub caps: Caps,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Agent")]
+pub struct Agent {
+    /// claude, codex, opencode, gemini, or one from config.toml [default: the first found]
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// The model for the agent to use
+    #[arg(long)]
+    model: Option<String>,
+    /// Any program as the agent, run by `sh -c` with the prompt on standard input
+    #[arg(long, value_name = "SCRIPT", conflicts_with = "agent")]
+    agent_cmd: Option<String>,
+}
+
+impl From<Agent> for AgentRequest {
+    fn from(agent: Agent) -> Self {
+        Self { name: agent.agent, command: agent.agent_cmd, model: agent.model }
+    }
 }
 
 #[derive(Args)]

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use ostler_core::supervisor::Command as RunCommand;
 use ostler_core::text;
 use ostler_core::verdict::Verdict;
-use ostler_engine::{CheckRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX};
+use ostler_engine::{
+    AgentRequest, CheckRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX,
+};
 use ostler_server::{Init, Listing, Lookup};
 use serde_json::json;
 
@@ -15,7 +17,7 @@ use crate::client::Client;
 use crate::follow::{self, Attention};
 use crate::output::{Exit, Output, write_out};
 use crate::places::Places;
-use crate::{daemon, demo, render};
+use crate::{daemon, demo, login, render};
 
 struct Session {
     client: Client,
@@ -36,12 +38,21 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Approve(answer) => session.answer(answer, RunCommand::Approve).await,
         Command::Reject { answer, note } => session.answer(answer, RunCommand::Reject { note }).await,
         Command::Ship(answer) => session.answer(answer, RunCommand::Ship).await,
-        Command::Resume { answer, caps } => session.answer(answer, RunCommand::Resume { caps: (&caps).into() }).await,
+        Command::Resume { answer, agent, caps } => {
+            session.answer_with(answer, RunCommand::Resume { caps: (&caps).into() }, agent.into()).await
+        }
+        Command::Steer { target, message } => {
+            session.answer(Answer { target, detach: true }, RunCommand::Steer { message }).await
+        }
+        Command::Cost { days } => session.cost(days).await,
+        Command::Login { agent, arguments } => login::login(&places, &agent, &arguments, output),
+        Command::Logout { agent } => login::logout(&places, &agent, output),
         Command::Halt(target) => session.stop(target, RunCommand::Halt).await,
         Command::Abandon(target) => session.stop(target, RunCommand::Abandon).await,
         Command::Check(check) => session.check(check).await,
         Command::Init { check } => session.init(check).await,
         Command::Demo { no_sandbox } => demo::run(output, no_sandbox).await,
+        Command::Forget => session.forget().await,
         Command::Doctor => session.doctor().await,
         Command::Daemon(Daemon::Start) => session.daemon_status(true).await,
         Command::Daemon(Daemon::Status) => session.daemon_status(false).await,
@@ -74,10 +85,9 @@ impl Session {
     async fn run(&mut self, run: cli::Run) -> Result<Exit> {
         let request = RunRequest {
             caller: self.client.caller.clone(),
-            task: run.task_file.as_deref().map(read_task).transpose()?.or(run.task).unwrap_or_default(),
-            agent: run.agent,
-            agent_command: run.agent_cmd,
-            model: run.model,
+            task: run.task_file.as_deref().map(read_task).transpose()?.unwrap_or_else(|| run.task.join(" ")),
+            agent: run.agent.into(),
+            fallback: run.fallback,
             tier: run.tier,
             quick: run.quick,
             rounds: run.rounds,
@@ -96,10 +106,14 @@ impl Session {
     }
 
     async fn answer(&mut self, answer: Answer, command: RunCommand) -> Result<Exit> {
+        self.answer_with(answer, command, AgentRequest::default()).await
+    }
+
+    async fn answer_with(&mut self, answer: Answer, command: RunCommand, agent: AgentRequest) -> Result<Exit> {
         let id = self.id(answer.target).await?;
         let cursor = follow::end_of_log(&mut self.client, &id).await?;
         let is_refusal = matches!(command, RunCommand::Reject { .. });
-        let run = follow::command(&mut self.client, &id, command).await?;
+        let run = follow::command(&mut self.client, &id, command, agent).await?;
         if is_refusal && run.phase.is_terminal() {
             self.report(&run);
             return Ok(Exit::Done);
@@ -116,7 +130,7 @@ impl Session {
 
     async fn command_and_settle(&mut self, id: &str, command: RunCommand) -> Result<RunView> {
         let cursor = follow::end_of_log(&mut self.client, id).await?;
-        follow::command(&mut self.client, id, command).await?;
+        follow::command(&mut self.client, id, command, AgentRequest::default()).await?;
         follow::follow(&mut self.client, id, cursor, Attention::default()).await
     }
 
@@ -126,9 +140,9 @@ impl Session {
         if run.phase != ostler_core::lifecycle::Phase::Done {
             let unmet = [ostler_core::run::Unmet {
                 requirement: "verified".into(),
-                problem: format!("run {id} has no verified change to land (its phase is {})", run.phase),
+                problem: format!("run {id} is not done ({})", render::state(&run)),
                 remedy: "Only a run that is done can land.".into(),
-                command: run.next.first().cloned(),
+                command: run.next.iter().find(|command| !command.contains(" diff ")).cloned(),
             }];
             self.output.print(&json!({"id": id, "landed": null, "unmet": unmet}), |_| render::unmet(&unmet));
             return Ok(Exit::Failed);
@@ -221,6 +235,22 @@ impl Session {
         let advice = "It counts once it is committed: git add ostler.toml && git commit -m \"Configure Ostler\"";
         self.output.print(&json!({"file": file, "text": text}), |_| {
             text::plain(&format!("Wrote {}:\n\n{text}\n{advice}", file.display()))
+        });
+        Ok(Exit::Done)
+    }
+
+    async fn cost(&mut self, days: u32) -> Result<Exit> {
+        self.output.print(
+            &self.client.post(&format!("/v1/cost?days={days}"), &self.client.caller.clone()).await?,
+            render::cost,
+        );
+        Ok(Exit::Done)
+    }
+
+    async fn forget(&mut self) -> Result<Exit> {
+        let tests: Vec<String> = self.client.post("/v1/forget", &self.client.caller.clone()).await?;
+        self.output.print(&tests, |tests| {
+            format!("Forgot {}.\n{}", text::count(tests.len(), "known failure"), text::plain(&tests.join("\n")))
         });
         Ok(Exit::Done)
     }

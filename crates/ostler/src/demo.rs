@@ -4,7 +4,7 @@ use std::path::Path;
 
 use console::style;
 use ostler_core::verdict::Outcome;
-use ostler_engine::{Cursor, Problem, Result, RunRequest, RunView};
+use ostler_engine::{AgentRequest, Cursor, Problem, Result, RunRequest, RunView};
 use ostler_gateway::Provider;
 
 use crate::client::Client;
@@ -59,9 +59,9 @@ async fn play(client: &mut Client, no_sandbox: bool, say: impl Fn(String)) -> Re
     let mut runs = Vec::new();
     for (introduction, script) in AGENTS {
         say(format!("\n{}\n", style(introduction).bold()));
-        let (caller, agent_command) = (client.caller.clone(), Some(script.into()));
-        let request =
-            RunRequest { caller, task: TASK.into(), agent_command, land: true, no_sandbox, ..RunRequest::default() };
+        let (caller, agent) =
+            (client.caller.clone(), AgentRequest { command: Some(script.into()), ..AgentRequest::default() });
+        let request = RunRequest { caller, task: TASK.into(), agent, land: true, no_sandbox, ..RunRequest::default() };
         let started: RunView = client.post("/v1/runs", &request).await?;
         let silent = Cursor { operation: i64::MAX as u64, entry: 0 };
         let run = follow::follow(client, &started.id, silent, Attention::default()).await?;

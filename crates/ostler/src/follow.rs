@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ostler_core::run::Decision;
 use ostler_core::supervisor::Command;
 use ostler_core::text;
-use ostler_engine::{Cursor, LogPage, Problem, Result, RunView};
+use ostler_engine::{AgentRequest, Cursor, LogPage, Problem, Result, RunView};
 use ostler_server::Order;
 
 use crate::client::Client;
@@ -38,8 +38,8 @@ pub async fn end_of_log(client: &mut Client, id: &str) -> Result<Cursor> {
     }
 }
 
-pub async fn command(client: &mut Client, id: &str, command: Command) -> Result<RunView> {
-    client.post(&format!("/v1/runs/{id}/commands"), &Order { caller: client.caller.clone(), command }).await
+pub async fn command(client: &mut Client, id: &str, command: Command, agent: AgentRequest) -> Result<RunView> {
+    client.post(&format!("/v1/runs/{id}/commands"), &Order { caller: client.caller.clone(), command, agent }).await
 }
 
 /// Hidden where standard error is no terminal.
@@ -81,18 +81,22 @@ pub async fn follow(client: &mut Client, id: &str, mut cursor: Cursor, attention
             },
         };
         // Someone else may have answered meanwhile. The run is followed either way.
-        if let Err(problem) = command(client, id, answer).await {
+        if let Err(problem) = command(client, id, answer, AgentRequest::default()).await {
             progress(&text::plain(&problem.in_full()));
         }
     }
 }
 
 async fn show_progress(client: &mut Client, id: &str, cursor: &mut Cursor, spinner: &ProgressBar) -> Result<RunView> {
+    let mut step = None;
     loop {
         let page = page(client, id, *cursor, false, true).await?;
         *cursor = page.cursor;
         for line in page.entries.iter().filter_map(|entry| render::milestone(entry, &page.run, spinner.is_hidden())) {
             spinner.suspend(|| progress(&line));
+        }
+        if spinner.is_hidden() && page.run.sessions.is_empty() && page.run.step != step {
+            step = page.run.step.clone().inspect(|step| progress(&format!("{}…", text::plain(step))));
         }
         spinner.set_message(render::status_line(&page.run));
         if page.run.settled && page.entries.is_empty() {
@@ -106,19 +110,14 @@ async fn ask(client: &mut Client, run: &RunView) -> Result<Option<Command>> {
     let Some(question) = run.decision.as_ref().filter(|question| question.kind != Decision::Start) else {
         return Ok(None);
     };
-    let context = match (&run.verdict, question.kind) {
-        (Some(verdict), Decision::Exception | Decision::Ship) => render::verdict(verdict),
-        _ => String::from_utf8_lossy(&client.get_bytes(&format!("/v1/runs/{}/diff?stat=true", run.id)).await?)
-            .into_owned(),
-    };
-    progress(&format!(
-        "\n{}\n{}",
-        if question.kind == Decision::Tests { text::plain(&context) } else { context },
-        text::plain(&question.prompt)
-    ));
+    let stat = client.get_bytes(&format!("/v1/runs/{}/diff?stat=true", run.id)).await?;
+    let report = render::run(&RunView { next: Vec::new(), ..run.clone() });
+    progress(&format!("\n{}\n{report}", text::plain(&String::from_utf8_lossy(&stat))));
     loop {
         match read_line("[y]es, [n]o, see the [d]iff, or Enter to decide later: ").await?.to_lowercase().as_str() {
-            "y" | "yes" => return Ok(Some(Command::Approve)),
+            "y" | "yes" => {
+                return Ok(Some(if question.kind == Decision::Ship { Command::Ship } else { Command::Approve }));
+            }
             "n" | "no" => {
                 let otherwise = if question.kind == Decision::Tests { "none" } else { "end the run" };
                 let note = read_line(&format!("What should the agent put right? (Enter: {otherwise}) ")).await?;

@@ -6,6 +6,7 @@ mod commands;
 mod daemon;
 mod demo;
 mod follow;
+mod login;
 mod output;
 mod places;
 mod render;
@@ -19,7 +20,13 @@ fn main() -> ExitCode {
     if arguments.next().is_some_and(|first| first == ostler_sandbox::init::ARGUMENT) {
         std::process::exit(ostler_sandbox::init::main(arguments));
     }
-    let cli = cli::Cli::parse();
+    let cli = cli::Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            let problem = ostler_engine::Problem::usage(error.to_string().trim_start_matches("error: ").trim_end());
+            std::process::exit(output::Output { json: true }.problem(&problem) as i32);
+        }
+        error.exit()
+    });
     let output = output::Output { json: cli.json };
     let mut runtime = match cli.command {
         cli::Command::Daemon(cli::Daemon::Run) => tokio::runtime::Builder::new_multi_thread(),

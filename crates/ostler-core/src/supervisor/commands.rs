@@ -14,6 +14,7 @@ pub enum Command {
     Approve,
     Reject { note: Option<String> },
     Ship,
+    Steer { message: String },
     Halt,
     Resume { caps: CapChanges },
     Abandon,
@@ -36,8 +37,14 @@ impl Turn<'_> {
             (Command::Land, _) => return Err(self.refusal("has no verified change to land", "show")),
             _ if phase.is_terminal() => return Err(self.refusal("has ended", "show")),
             (Command::Abandon, _) => self.end(Reason::Abandoned, "abandoned by a person"),
-            (Command::Halt, _) if phase == Phase::Halted || self.run.is_stopping() => self.step.events.clear(),
-            (Command::Halt, _) if phase == Phase::PrOpen => return Err(self.refusal("is about to finish", "wait")),
+            (Command::Halt, _) if phase == Phase::Halted => self.step.events.clear(),
+            (Command::Halt | Command::Steer { .. }, _) if phase == Phase::PrOpen => {
+                return Err(self.refusal("is about to finish", "wait"));
+            }
+            (Command::Steer { message }, _) => {
+                self.run.steering.push(message);
+                self.reopen_for_steering();
+            }
             (Command::Halt, _) => self.end(Reason::Halted, "halted by a person"),
             (Command::Resume { caps }, _) if phase.is_paused() => self.resume(caps)?,
             (Command::Resume { .. }, _) => return Err(self.refusal("is not paused", "wait")),
@@ -48,7 +55,10 @@ impl Turn<'_> {
                 self.resume(CapChanges::default())?;
             }
             (Command::Approve, Some(Decision::Exception)) => self.accept_findings(),
-            (Command::Approve | Command::Ship, Some(Decision::Ship)) => {
+            (Command::Approve, Some(Decision::Ship)) => {
+                return Err(self.refusal("waits to be shipped, not approved", "ship"));
+            }
+            (Command::Ship, Some(Decision::Ship)) => {
                 self.apply(Trigger::Ship);
                 self.step.effects.push(Effect::Publish);
             }
@@ -99,6 +109,16 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// A message that comes after the build has finished sends the work back, within the same attempt.
+    pub(super) fn reopen_for_steering(&mut self) {
+        if self.run.attempt == Attempt::Built && self.run.steering_delivered < self.run.steering.len() {
+            self.run.attempt = Attempt::Open;
+            if !self.run.phase.is_paused() {
+                self.end(Reason::Steered, "a person's message goes to the agent");
+            }
+        }
+    }
+
     fn answer_gate(&mut self, approved: bool, note: Option<String>) {
         self.run.oracle_frozen = approved;
         if approved {
@@ -122,8 +142,14 @@ impl Turn<'_> {
         self.run.exception = self.run.verdict.as_ref().and_then(|verdict| verdict.exception());
         self.run.attempt = Attempt::Built;
         self.run.corrections.clear();
-        self.apply(Trigger::ExceptionApproved);
-        self.step.effects.push(Effect::Verify);
+        // Accepting a finding is no review.
+        if self.run.order.quick || self.run.reviewed.as_ref() == Some(&self.run.work.head) {
+            self.apply(Trigger::ExceptionApproved);
+            self.step.effects.push(Effect::Verify);
+        } else {
+            self.apply(Trigger::Resume);
+            self.spawn();
+        }
     }
 
     pub(super) fn land(&mut self) {

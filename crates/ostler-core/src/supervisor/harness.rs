@@ -100,7 +100,9 @@ impl Turn<'_> {
             (Observation::BuildFinished, Phase::Building) => {
                 self.run.attempt = Attempt::Built;
                 self.run.corrections.clear();
+                self.run.taken_over_from = None;
                 self.apply(Trigger::BuildFinished);
+                self.reopen_for_steering();
             }
             (Observation::ChecksPassed, Phase::Checking) => {
                 self.run.review.clear();

@@ -19,6 +19,9 @@ use crate::run::{Landing, Reason, Run, Save, Unmet, Waiting};
 use crate::verdict::{Outcome, Verdict};
 use crate::{Millis, text};
 
+pub const NEEDS_KEY: &str =
+    "API keys are never written to disk, so the run waits for any ostler command from a shell that has them";
+
 /// An agent can cause notes, so their number is bounded.
 const NOTES_MAX: usize = 30;
 
@@ -54,9 +57,17 @@ pub enum Input {
     Interrupt(Reason, String),
     /// Something that the user should know, which moves nothing.
     Note(String),
+    /// An author was given this many of the steering messages.
+    Steered(usize),
+    /// Another agent takes the work over.
+    HandedTo(String),
+    /// An agent is about to work on a subscription.
+    Unmetered,
     Tick,
-    /// The previous driver died.
-    Restarted,
+    /// The previous driver died, and with it any keys that the run needs.
+    Restarted {
+        needs_key: bool,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -85,6 +96,7 @@ pub enum Event {
     Command { command: Command },
     Phase { to: Phase, reason: Option<Reason>, detail: Option<String> },
     Attempt { number: u32 },
+    Handoff { from: String, to: String },
     Session { id: String, stage: String },
     Saved(Save),
     Verdict { outcome: Outcome, tree: Option<String>, summary: String },
@@ -152,7 +164,7 @@ impl Reason {
         use Reason::*;
         match self {
             UsdCap | TokenCap | TimeCap | DailyCap => Trigger::Interrupted,
-            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey => Trigger::Interrupted,
+            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | Steered => Trigger::Interrupted,
             Tampering | AttemptsExhausted | ChecksUnrunnable | MergeConflict | ReviewMissing => Trigger::Stuck,
             AwaitingShip => Trigger::Verified { awaits_ship: true },
             PublishFailed => Trigger::Dirty,
@@ -167,7 +179,7 @@ impl Run {
     pub fn handle(&mut self, now: Millis, input: Input) -> Result<Step, Refusal> {
         let mut next = self.clone();
         let mut turn = Turn { run: &mut next, now, step: Step::default() };
-        if !matches!(input, Input::Restarted) {
+        if !matches!(input, Input::Restarted { .. }) {
             turn.count_time();
         }
         turn.handle(input)?;
@@ -220,8 +232,15 @@ impl Turn<'_> {
             Input::Waiting(waiting) => self.wait(waiting),
             Input::Note(text) => self.note(text),
             Input::Interrupt(reason, detail) => self.end(reason, detail),
+            Input::Steered(count) => self.run.steering_delivered = count.max(self.run.steering_delivered),
+            Input::HandedTo(agent) => {
+                let from = std::mem::replace(&mut self.run.order.agent, agent.clone());
+                self.run.taken_over_from = Some(from.clone());
+                self.step.events.push(Event::Handoff { from, to: agent });
+            }
+            Input::Unmetered => self.run.soft_caps = true,
             Input::Tick => self.tick(),
-            Input::Restarted => self.restarted(),
+            Input::Restarted { needs_key } => self.restarted(needs_key),
             Input::Saved(save) => self.saved(save),
         }
         Ok(())
@@ -303,7 +322,7 @@ impl Turn<'_> {
     fn end(&mut self, reason: Reason, detail: impl Into<String>) {
         let then = Ending { reason, detail: detail.into() };
         match &self.run.link {
-            Link::Stopping { .. } if reason != Reason::Abandoned => return,
+            Link::Stopping { then } if reason != Reason::Abandoned && then.reason != Reason::Steered => return,
             Link::Stopping { .. } | Link::Delivered => {}
             Link::Live(live) => {
                 let can_halt = live.hello.as_ref().is_some_and(|hello| hello.capabilities.halt);
@@ -316,6 +335,9 @@ impl Turn<'_> {
             Link::Idle => {
                 if self.move_by(reason.trigger(), Some(then)) {
                     self.step.effects.push(Effect::Cancel);
+                }
+                if reason == Reason::Steered && self.apply(Trigger::Resume) {
+                    self.spawn();
                 }
                 return;
             }
@@ -335,7 +357,7 @@ impl Turn<'_> {
         }
     }
 
-    fn restarted(&mut self) {
+    fn restarted(&mut self, needs_key: bool) {
         let (spend, agent) = (self.run.reserved, self.run.order.agent.clone());
         self.charge(spend, Charge { agent, model: "unknown".into(), spend, estimated: true });
         self.run.waiting = None;
@@ -343,6 +365,10 @@ impl Turn<'_> {
             (Link::Stopping { then }, _) => self.end(then.reason, then.detail),
             // The question stays open, and its answer starts a new harness.
             (_, Phase::AwaitingOracleApproval) => {}
+            (Link::Live(_), _) | (_, Phase::Queued) if needs_key => {
+                self.apply(Trigger::Start);
+                self.end(Reason::NeedsKey, NEEDS_KEY);
+            }
             (Link::Live(_), _) => self.respawn("the daemon restarted"),
             (_, Phase::Queued) => self.step.effects.push(Effect::Admit),
             (_, Phase::Checking | Phase::MergeCheck) => self.step.effects.push(Effect::Verify),

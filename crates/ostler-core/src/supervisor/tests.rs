@@ -162,7 +162,9 @@ fn tampering_waits_for_a_person_whose_approval_names_the_patch() {
     let mut story = Story::building();
     story.check(Outcome::Tampered, Some(FindingKind::TestChanged)).input(Input::Exited);
     story.is(Phase::NeedsHuman, Some(Reason::Tampering)).refused(Command::Ship);
-    story.command(Command::Approve).is(Phase::MergeCheck, None).refused(Command::Approve);
+    story.command(Command::Approve).greet().refused(Command::Approve);
+    story.review(1, 0).is(Phase::MergeCheck, None);
+    assert_eq!(story.run.attempts, 1);
     assert_eq!(story.run.exception.unwrap().patch, "patch");
 }
 
@@ -191,8 +193,8 @@ fn unapproved_tests_are_proposed_again_after_a_halt() {
 #[test]
 fn the_ship_tier_waits_across_a_restart() {
     let mut story = Story::at_gate(Tier::Ship);
-    story.input(Input::Restarted).command(Command::Approve).greet();
-    story.review(1, 0).deliver().judge(Outcome::Verified, None).input(Input::Restarted);
+    story.input(Input::Restarted { needs_key: false }).command(Command::Approve).greet();
+    story.review(1, 0).deliver().judge(Outcome::Verified, None).input(Input::Restarted { needs_key: false });
     story.is(Phase::NeedsHuman, Some(Reason::AwaitingShip)).refused(Command::Land);
     story.command(Command::Ship).input(Input::Published(Ok(()))).is(Phase::Done, None);
     assert_eq!(story.run.attempts, 1);
@@ -202,7 +204,7 @@ fn the_ship_tier_waits_across_a_restart() {
 fn draining_keeps_saves_and_the_first_cause() {
     let mut story = Story::building();
     story.input(Input::Interrupt(Reason::UsdCap, "spent".into())).observe(Observation::BuildFinished).wait(3_600_000);
-    let save = Save { head: "head".into(), draft: Some("draft".into()) };
+    let save = Save { head: "head".into(), draft: Some("draft".into()), aside: vec![] };
     story.input(Input::Saved(save.clone())).is(Phase::Building, None);
     story.input(Input::Exited).is(Phase::NeedsHuman, Some(Reason::UsdCap));
     assert_eq!(story.run.work, save);
@@ -230,7 +232,7 @@ fn a_restart_charges_requests_in_flight_and_not_the_downtime() {
     let mut story = Story::building();
     story.input(Input::Reserved(Spend { cost: MicroUsd(900), ..Spend::default() }));
     story.now += 86_400_000;
-    story.input(Input::Restarted).greet().is(Phase::Building, None);
+    story.input(Input::Restarted { needs_key: false }).greet().is(Phase::Building, None);
     let run = story.run;
     assert_eq!((run.spend.cost, run.estimated, run.elapsed_ms, run.attempts), (MicroUsd(900), true, 0, 1));
 }
@@ -244,6 +246,16 @@ fn no_change_is_believed_only_once_verified() {
         story.input(Input::Message(Inbound::Result(result))).input(Input::Exited).is(Phase::Checking, None);
         assert_eq!(story.judge(outcome, None).run.phase, phase);
     }
+}
+
+#[test]
+fn a_late_message_reopens_the_attempt() {
+    let mut story = Story::building();
+    story.command(Command::Steer { message: "also this".into() }).is(Phase::Building, None);
+    story.observe(Observation::BuildFinished).input(Input::Exited).greet().is(Phase::Building, None);
+    story.input(Input::Steered(1)).review(1, 0).deliver().command(Command::Steer { message: "and this".into() });
+    story.greet().is(Phase::Building, None);
+    assert_eq!(story.run.attempts, 1);
 }
 
 #[test]

@@ -2,8 +2,10 @@
 //!
 //! It speaks the harness protocol like any other, over a channel in memory. The supervisor bounds its loop.
 
+mod launch;
 mod peer;
 mod prompts;
+mod reading;
 mod review;
 mod session;
 mod stage;
@@ -103,7 +105,7 @@ impl Harness<'_> {
             return Ok(true);
         }
         let brief: Brief = self.peer.ask(method::BRIEF, Empty {}).await?;
-        let summary = self.author(Stage::Spec, &brief).await?;
+        let (_, summary) = self.run_stage(Stage::Spec, &brief).await?;
         let (head, project) = (self.driver.run().work.head, self.context.base_project(&order.base_branch).await?);
         self.driver.set_step(Some("trying the new tests".into()));
         let spec = self.while_alive(self.context.verifier.review_spec(&project, &order.start, &head)).await??;
@@ -129,7 +131,7 @@ impl Harness<'_> {
     async fn build(&self) -> Flow<()> {
         let brief: Brief = self.peer.ask(method::BRIEF, Empty {}).await?;
         if brief.work_due {
-            self.author(Stage::Build, &brief).await?;
+            self.run_stage(Stage::Build, &brief).await?;
         }
         self.peer.observe(Observation::BuildFinished).await;
         Ok(())

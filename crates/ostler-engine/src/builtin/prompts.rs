@@ -8,6 +8,7 @@ use super::stage::Stage;
 
 pub(super) struct Situation<'a> {
     pub task: &'a str,
+    pub steering: &'a [String],
     pub stage: Stage,
     pub brief: &'a Brief,
     pub checks: &'a str,
@@ -16,6 +17,8 @@ pub(super) struct Situation<'a> {
     pub scope: &'a [String],
     /// An earlier session of this stage was cut short.
     pub is_continued: bool,
+    /// The agent that began the work, and the start of its diff.
+    pub inherited: Option<(&'a str, String)>,
     pub summary_file: &'a Path,
     pub findings_file: &'a Path,
 }
@@ -51,6 +54,9 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
     };
     let mut prompt = format!("{task}\n\n---\n\n{role}");
     let mut add = |paragraph: std::fmt::Arguments<'_>| prompt += &format!("\n\n{paragraph}");
+    if !situation.steering.is_empty() {
+        add(format_args!("Since giving the task, the person has added:\n\n- {}", situation.steering.join("\n- ")));
+    }
     add(format_args!("The checks are: `{checks}`. You have no network, and nobody is there to answer questions."));
     if situation.subfolder != Path::new("") {
         add(format_args!("The task was given from the folder `{}`.", situation.subfolder.display()));
@@ -75,7 +81,12 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
     }
     if situation.is_continued {
         add(format_args!(
-            "Work on this was interrupted. `git status` and `git log {base_branch}..HEAD` show how far it got. Carry on from there."
+            "Work on this was interrupted. `git status`, `git stash list` and `git log {base_branch}..HEAD` show how far it got. Carry on from there."
+        ));
+    }
+    if let Some((earlier, diff)) = situation.inherited.as_ref().filter(|(_, diff)| !diff.is_empty()) {
+        add(format_args!(
+            "You take over from another agent, {earlier}. Its work is in this checkout, and begins:\n\n{diff}"
         ));
     }
     if !brief.corrections.is_empty() {
@@ -90,4 +101,15 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
         situation.summary_file.display()
     ));
     prompt
+}
+
+/// For an agent that resumes its own conversation.
+pub(super) fn continuation(new_steering: &[String]) -> String {
+    match new_steering {
+        [] => "You were interrupted by a rate limit, which has passed. Carry on with the task.".into(),
+        messages => format!(
+            "The person interrupts you to say:\n\n- {}\n\nCarry on with the task accordingly.",
+            messages.join("\n- ")
+        ),
+    }
 }

@@ -20,6 +20,9 @@ const PAYLOAD_BYTES_MAX: usize = 256 << 10;
 /// Far more than a long session of real work prints. Past it, output is counted and not kept.
 const SESSION_BYTES_MAX: usize = 128 << 20;
 
+/// How long a request is held for a rate limit. Agents give up on a silent connection soon after.
+const HOLD_MAX: Duration = Duration::from_secs(120);
+
 /// Why the gateway wants the agent stopped.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Alarm {
@@ -60,6 +63,7 @@ impl Session {
             budget: self.driver.budget.clone(),
             hosts: config.allow_hosts.clone(),
             provider_tools: config.provider_tools,
+            hold_max: HOLD_MAX,
             ledger: self.clone(),
         }
     }
@@ -98,6 +102,27 @@ impl Session {
     /// The provider's status and words, if the last model request failed.
     pub fn last_failure(&self) -> Option<(u16, String)> {
         lock(&self.tally).last_failure.clone()
+    }
+
+    /// For spend that did not pass the gateway. The cap can only stop what comes after it.
+    pub fn charge_after_the_fact(&self, model: String, spent: Spend) {
+        self.settle(Call {
+            model,
+            reserved: Spend::default(),
+            spent,
+            estimated: true,
+            failure: None,
+            duration: Duration::ZERO,
+        });
+        match self.driver.budget.charge(spent) {
+            Some(Over::Usd { spent, cap, .. }) => {
+                self.driver.interrupt(Reason::UsdCap, format!("about {spent} is spent, past the soft cap of {cap}"))
+            }
+            Some(Over::Tokens { used, cap, .. }) => {
+                self.driver.interrupt(Reason::TokenCap, format!("{used} tokens are used, past the soft cap of {cap}"))
+            }
+            None => {}
+        }
     }
 
     /// Whether a model request has ended since the last call.
@@ -143,7 +168,9 @@ impl Ledger for Session {
         }
         let (status, payload) = match &failure {
             Some((status, words)) => (Status::Failure, format!("{status}: {words}")),
-            None if estimated => (Status::Unresolved, "the reply was cut off, and is charged at its worst case".into()),
+            None if estimated && spent == reserved => {
+                (Status::Unresolved, "the reply was cut off, and is charged at its worst case".into())
+            }
             None => (Status::Success, format!("{} tokens in, {} out", spent.tokens_in, spent.tokens_out)),
         };
         let header = Header {
@@ -158,6 +185,9 @@ impl Ledger for Session {
             ..Header::default()
         };
         self.record(vec![Event { header, payload }]);
+        if let Some((status @ 500.., words)) = &failure {
+            self.note(format!("A model request failed with {status}, and the agent may retry: {words}"));
+        }
         if let Some((401, words)) = &failure {
             self.alarm.send_replace(Some(Alarm::KeyRefused(words.clone())));
         }

@@ -1,29 +1,30 @@
-//! One stage: a fresh workspace, one agent process, and a save of whatever it left.
+//! One stage: a fresh workspace, as many agent sessions as it takes, and a save after each.
 
-use std::path::Path;
 use std::time::Duration;
 
-use ostler_agents::{Launch, Setting};
-use ostler_core::run::{Reason, Run};
+use ostler_core::run::{Reason, Run, WaitCause, Waiting};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_protocol::Brief;
-use ostler_record::{Event, Kind, Status};
-use ostler_sandbox::{read_untrusted, shell, write_within};
+use ostler_sandbox::read_untrusted;
 use ostler_verify::{Placement, Workspace};
+use tokio::sync::OwnedMutexGuard;
 
-use super::prompts::{Situation, prompt};
-use super::session::{Session, rate_limited};
+use super::launch::Sitting;
+use super::session::rate_limited;
 use super::watch::Ending;
 use super::{Flow, Harness, Stop};
-use crate::agent::{AgentChoice, AgentKind};
+use crate::login::{Login, SoftMeter};
 use crate::save::Saver;
 
 pub(super) const FINDINGS_FILE: &str = "findings.json";
-const SUMMARY_FILE: &str = "summary.txt";
+pub(super) const SUMMARY_FILE: &str = "summary.txt";
 
 /// The checkout itself survives a crash. Autosaves are what lets `diff` show work in progress.
 const AUTOSAVE_EVERY: Duration = Duration::from_secs(15);
+
+/// Covers a daily quota. After this a person should decide.
+const RATE_LIMIT_WAIT_MAX: Duration = Duration::from_secs(25 * 60 * 60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -34,61 +35,132 @@ pub(super) enum Stage {
 }
 
 impl Harness<'_> {
-    /// Runs a stage that changes the work, and gives its summary.
-    pub(super) async fn author(&self, stage: Stage, brief: &Brief) -> Flow<String> {
-        Ok(self.run_stage(stage, brief).await?.1)
-    }
-
-    /// Runs a stage to its end, through any rate limit. Its work is saved whichever way it ends.
+    /// Runs a stage to its end, and gives its workspace and its summary. Its work is saved whichever way it ends.
     pub(super) async fn run_stage(&self, stage: Stage, brief: &Brief) -> Flow<(Workspace, String)> {
         loop {
-            let run = self.driver.run();
+            let (run, launch) = (self.driver.run(), self.driver.engine.launch(&self.order.unit_id)?);
+            let login = launch.agent.login(&self.driver.engine.home);
+            let _turn = self.take_turn_at(login.as_ref()).await?;
             let workspace = self.while_alive(self.workspace(&run, stage)).await??;
-            let saver = Saver {
-                verifier: &self.context.verifier,
-                order: &run.order,
-                checkout: &workspace.checkout,
-                head: &run.work.head,
+            let mut sitting = Sitting {
+                stage,
+                brief,
+                workspace: &workspace,
+                agent: &launch.agent,
+                has_fallback: launch.fallback.is_some(),
+                meter: login.map(SoftMeter::new),
+                agents_session: None,
+                steering_given: 0,
+                last_words: None,
             };
-            if stage != Stage::Review {
-                workspace.checkout.claim(&run.order.id)?;
-            }
-            let ending = tokio::select! {
-                ending = self.session(&run, stage, brief, &workspace) => ending,
-                () = self.autosave(&saver, &run), if stage != Stage::Review => unreachable!("autosaving never ends"),
-            };
-            let summary = self.summary(&workspace, &run, stage);
-            if stage != Stage::Review {
-                let (save, note) = saver.save(matches!(ending, Ok(Ending::Finished)).then_some(&summary)).await?;
-                self.driver.feed(Input::Saved(save))?;
-                workspace.checkout.release()?;
-                note.into_iter().for_each(|note| self.driver.tell(Input::Note(note.into())));
-            }
-            let (reason, detail) = match ending? {
-                Ending::Finished => {
+            let (reason, detail) = match (self.sit(&mut sitting).await?, &launch.fallback) {
+                (Ending::Finished, _) => {
                     // A request that the agent left behind is part of what the run cost.
                     self.while_alive(self.driver.budget.idle()).await?;
+                    if stage == Stage::Build && self.driver.run().work == run.work && run.work.draft.is_none() {
+                        let words = sitting
+                            .last_words
+                            .map(|words| format!(" It said: {}", text::tail(&self.context.redact(&words), 600)));
+                        self.driver.tell(Input::Note(format!(
+                            "In attempt {} the agent changed nothing.{}",
+                            run.attempts,
+                            words.unwrap_or_default()
+                        )));
+                    }
+                    let summary = self.summary(&workspace, &run, stage);
                     return Ok((workspace, summary));
                 }
-                Ending::RateLimited { wait, detail } => {
-                    drop(workspace);
-                    self.wait_out(wait, &detail).await?;
+                (Ending::Stopped | Ending::Steered, _) => return Err(Stop::Told),
+                (
+                    Ending::Failed(words)
+                    | Ending::Killed(words)
+                    | Ending::ProviderFailed(words)
+                    | Ending::RateLimited { detail: words, .. },
+                    Some(other),
+                ) => {
+                    let why =
+                        text::first_line(&self.context.redact(&words).replace('\n', ": "), 300).unwrap_or_default();
+                    self.driver
+                        .tell(Input::Note(format!("{} takes over from {}: {why}", other.name, launch.agent.name)));
+                    self.driver.hand_to(other.clone())?;
                     continue;
                 }
-                Ending::Stopped => return Err(Stop::Told),
-                Ending::Failed(words) => return Err(Stop::AgentFailed(words)),
-                Ending::Killed(words) => (Reason::AgentKilled, words),
-                Ending::ProviderFailed(words) => (Reason::ProviderFailed, words),
+                (Ending::Failed(words), None) => return Err(Stop::AgentFailed(words)),
+                (Ending::Killed(words), None) => (Reason::AgentKilled, words),
+                (Ending::ProviderFailed(words) | Ending::RateLimited { detail: words, .. }, None) => {
+                    (Reason::ProviderFailed, words)
+                }
             };
             self.driver.interrupt(reason, detail);
             return Err(Stop::Told);
         }
     }
 
-    async fn wait_out(&self, wait: Duration, detail: &str) -> Flow<()> {
-        self.driver.feed(Input::Waiting(Some(rate_limited(wait, &self.context.redact(detail)))))?;
-        self.while_alive(tokio::time::sleep(wait)).await?;
-        Ok(self.driver.feed(Input::Waiting(None))?)
+    /// One agent's sessions in one workspace. It carries on there after a person's message or a rate limit.
+    async fn sit(&self, sitting: &mut Sitting<'_>) -> Flow<Ending> {
+        let mut waited = Duration::ZERO;
+        let (workspace, is_author) = (sitting.workspace, sitting.stage != Stage::Review);
+        loop {
+            let run = self.driver.run();
+            let saver = Saver { context: self.context, run: &run, checkout: &workspace.checkout };
+            if is_author {
+                workspace.checkout.claim(&run.order.id)?;
+            }
+            let ending = tokio::select! {
+                ending = self.session(&run, sitting) => ending,
+                () = self.autosave(&saver, &run), if is_author => unreachable!("autosaving never ends"),
+            };
+            if is_author {
+                let summary =
+                    matches!(ending, Ok(Ending::Finished)).then(|| self.summary(workspace, &run, sitting.stage));
+                let (save, note) = saver.save(summary.as_deref()).await?;
+                self.driver.feed(Input::Saved(save))?;
+                workspace.checkout.release()?;
+                note.into_iter().for_each(|note| self.driver.tell(Input::Note(note.into())));
+            }
+            match ending? {
+                Ending::Steered => {}
+                Ending::RateLimited { wait, detail }
+                    if !sitting.has_fallback && waited + wait <= RATE_LIMIT_WAIT_MAX =>
+                {
+                    waited += wait;
+                    self.wait_for(rate_limited(wait, &self.context.redact(&detail)), tokio::time::sleep(wait)).await?;
+                }
+                ending => return Ok(ending),
+            }
+        }
+    }
+
+    async fn take_turn_at(&self, login: Option<&Login>) -> Flow<Option<OwnedMutexGuard<()>>> {
+        let Some(login) = login else { return Ok(None) };
+        let mut turn = std::pin::pin!(self.driver.engine.shared.turn_at(login.folder.clone()));
+        let turn = match futures_util::FutureExt::now_or_never(&mut turn) {
+            Some(turn) => turn,
+            None => {
+                let detail = format!("another run is using the {} login", login.agent);
+                self.wait_for(Waiting { cause: WaitCause::LoginInUse, detail, until: None }, turn).await?
+            }
+        };
+        if !login.exists() {
+            return Err(crate::Problem::refused(format!(
+                "{0} is signed out; run `ostler login --agent {0}`",
+                login.agent
+            ))
+            .into());
+        }
+        login.clear()?;
+        self.driver.feed(Input::Unmetered)?;
+        let note = "On a subscription the caps are soft, and the cost is an estimate at API prices, read from the agent's transcript.";
+        self.driver.tell(Input::Note(note.into()));
+        Ok(Some(turn))
+    }
+
+    /// A visible wait, with the run's clocks stopped.
+    async fn wait_for<T>(&self, waiting: Waiting, until: impl Future<Output = T>) -> Flow<T> {
+        self.driver.feed(Input::Waiting(Some(waiting)))?;
+        let value = self.while_alive(until).await?;
+        self.driver.feed(Input::Waiting(None))?;
+        Ok(value)
     }
 
     async fn workspace(&self, run: &Run, stage: Stage) -> crate::Result<Workspace> {
@@ -98,52 +170,11 @@ impl Harness<'_> {
         let placement = Placement {
             head: &run.work.head,
             draft,
+            aside: &run.work.aside,
             branch: &self.order.branch,
             base: (&project.commit, &run.order.base_branch),
         };
         Ok(self.context.verifier.workspace(&project, &placement).await?)
-    }
-
-    async fn session(&self, run: &Run, stage: Stage, brief: &Brief, workspace: &Workspace) -> Flow<Ending> {
-        let (verifier, agent, stage_name) =
-            (&self.context.verifier, &self.context.launch.agent, ostler_core::name_of(stage));
-        let exchange = verifier.sandbox.exchange(&workspace.scratch);
-        let (summary_file, findings_file) = (exchange.join(SUMMARY_FILE), exchange.join(FINDINGS_FILE));
-        let prompt = prompt(&Situation {
-            task: &self.order.task,
-            stage,
-            brief,
-            checks: &self.order.test_cmd,
-            base_branch: &run.order.base_branch,
-            subfolder: &self.context.launch.subfolder,
-            scope: &self.context.launch.site.scope,
-            is_continued: run.work.draft.is_some(),
-            summary_file: &summary_file,
-            findings_file: &findings_file,
-        });
-        let session = Session::open(self.driver, self.context, &agent.name, &stage_name)?;
-        session.record(vec![Event::new(Kind::Message, Status::Success, "prompt", &prompt)]);
-
-        let mut job = workspace.job(Vec::new());
-        let entrance = verifier.connect(workspace, &mut job, session.policy()).await?;
-        let inside = verifier.sandbox.workspace(workspace.checkout.path());
-        let launch =
-            recipe(agent, &Setting { model: agent.model.as_deref(), workspace: &inside, gateway: &job.environment });
-        for (path, text) in &launch.home_files {
-            write_within(&workspace.scratch.home(), Path::new(path), &mut text.as_bytes(), 0o600)?;
-        }
-        let own = [
-            ("OSTLER_STAGE", stage_name),
-            ("OSTLER_SUMMARY", summary_file.display().to_string()),
-            ("OSTLER_FINDINGS", findings_file.display().to_string()),
-        ];
-        job.environment.extend(launch.environment.into_iter().chain(own).map(|(name, value)| (name.into(), value)));
-        job.argv = launch.argv;
-
-        let ending = self.watch(verifier.sandbox.spawn(job).await?, prompt, agent, &session).await;
-        drop(entrance);
-        session.close()?;
-        ending
     }
 
     async fn autosave(&self, saver: &Saver<'_>, run: &Run) {
@@ -163,15 +194,5 @@ impl Harness<'_> {
         let written = read_untrusted(&workspace.scratch.exchange().join(SUMMARY_FILE), 16 << 10).unwrap_or_default();
         let fallback = format!("{}{}", if stage == Stage::Spec { "Add tests: " } else { "" }, run.order.title);
         text::subject(&self.context.verifier.redactor.redact(&written)).or(text::subject(&fallback)).unwrap_or_default()
-    }
-}
-
-fn recipe(agent: &AgentChoice, setting: &Setting<'_>) -> Launch {
-    match (&agent.kind, agent.built_in()) {
-        (AgentKind::Command(script), _) => {
-            let environment = agent.model.iter().map(|model| ("OSTLER_MODEL", model.clone())).collect();
-            Launch { argv: shell(script), environment, ..Launch::default() }
-        }
-        (AgentKind::BuiltIn, known) => known.map(|agent| agent.launch(setting)).unwrap_or_default(),
     }
 }

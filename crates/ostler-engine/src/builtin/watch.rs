@@ -1,29 +1,37 @@
 //! Follows an agent process until it ends, and says how it did.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use ostler_agents::{Outcome, Transcript};
+use futures_util::FutureExt;
+use ostler_agents::{Outcome, Quota, acp};
 use ostler_core::text;
-use ostler_record::Status;
-use ostler_sandbox::{Exit, Line, Process};
+use ostler_sandbox::{Exit, Process};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::launch::Sitting;
+use super::reading::{LAST_WORDS_BYTES, Reading, STDERR, STDOUT};
 use super::session::{Alarm, Session};
+use super::stage::Stage;
 use super::{Flow, Harness};
-use crate::agent::AgentChoice;
+use crate::agent::{AgentChoice, AgentKind};
+use crate::now;
 
 /// How long an agent may linger after it has reported its result.
 const GRACE: Duration = Duration::from_secs(5);
 /// Output is stored in batches, so that a flood costs few transactions.
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 const BATCH_BYTES_MAX: usize = 512 << 10;
-const LAST_WORDS_BYTES: usize = 2000;
+const SOFT_METER_EVERY: Duration = Duration::from_millis(250);
+/// The wait for a subscription's limit when the agent names no time, and the least wait when it does.
+const QUOTA_WAIT: (Duration, Duration) = (Duration::from_secs(15 * 60), Duration::from_secs(2));
 
 pub(super) enum Ending {
     Finished,
     /// The supervisor stopped it.
     Stopped,
+    /// A person has something to tell it.
+    Steered,
     Failed(String),
     Killed(String),
     /// It gave up on a provider that was down, so trying again later may well work.
@@ -34,51 +42,10 @@ pub(super) enum Ending {
     },
 }
 
-/// What has been read from an agent and not yet stored.
-#[derive(Default)]
-struct Reading {
-    transcript: Transcript,
-    /// Plain lines of standard output and standard error. They are stored together, so that a secret that spans
-    /// lines is still redacted.
-    plain: [String; 2],
-    last_words: [String; 2],
-    unstored_bytes: usize,
-}
-
-impl Reading {
-    fn read(&mut self, stream: usize, line: Line, agent: &AgentChoice) {
-        self.unstored_bytes += line.text.len() + 1;
-        match agent.built_in().filter(|_| stream == 0 && line.text.starts_with('{')) {
-            Some(agent) => self.transcript.read(agent, &line.text),
-            None => self.plain[stream].extend([&line.text, "\n"]),
-        }
-        if line.cut > 0 {
-            self.transcript.custom(
-                "cut",
-                Status::Failure,
-                &format!("{} bytes of an overlong line were dropped", line.cut),
-            );
-        }
-    }
-
-    fn store(&mut self, session: &Session, harness: &Harness<'_>) {
-        for (stream, name) in ["stdout", "stderr"].into_iter().enumerate() {
-            let plain = std::mem::take(&mut self.plain[stream]);
-            if !plain.trim().is_empty() {
-                self.transcript.custom(name, Status::Success, plain.trim_end());
-                let end = &plain[plain.ceil_char_boundary(plain.len().saturating_sub(8 * LAST_WORDS_BYTES))..];
-                self.last_words[stream] = text::tail(
-                    &harness.context.redact(&format!("{}\n{end}", self.last_words[stream])),
-                    LAST_WORDS_BYTES,
-                );
-                self.transcript.step = self.last_words[stream].lines().last().map(Into::into);
-            }
-        }
-        session.record(self.transcript.take_events());
-        if let Some(step) = self.transcript.step.take() {
-            harness.driver.set_step(text::first_line(&harness.context.redact(&step), 100));
-        }
-        self.unstored_bytes = 0;
+async fn until(instant: Option<Instant>) {
+    match instant {
+        Some(instant) => tokio::time::sleep_until(instant).await,
+        None => std::future::pending().await,
     }
 }
 
@@ -87,35 +54,50 @@ impl Harness<'_> {
         &self,
         mut process: Process,
         prompt: String,
-        agent: &AgentChoice,
-        session: &Arc<Session>,
+        sitting: &mut Sitting<'_>,
+        session: &Session,
     ) -> Flow<Ending> {
-        process.feed(prompt);
+        let (agent, mut reading) = (sitting.agent, Reading::default());
+        let mut dialogue = futures_util::future::Fuse::terminated();
+        if let AgentKind::Acp(_) = agent.kind {
+            let (sender, heard) = mpsc::unbounded_channel();
+            let workspace = self.context.verifier.sandbox.workspace(sitting.workspace.checkout.path());
+            (reading.dialogue, dialogue) =
+                (Some(sender), acp::converse(process.stdin(), heard, workspace, prompt).boxed().fuse());
+        } else {
+            process.feed(prompt);
+        }
         let (mut stdout, mut stderr) = process.output();
-        let (mut reading, mut alarms, mut pulse) =
-            (Reading::default(), session.alarm.subscribe(), tokio::time::interval(self.pulse()));
-        let (mut open, mut heard, mut cut_short) = ([true; 2], false, None);
-        let (mut flush_at, mut linger_until) = (None, None);
-        let until = async |instant: Option<Instant>| match instant {
-            Some(instant) => tokio::time::sleep_until(instant).await,
-            None => std::future::pending().await,
-        };
+        let (mut alarms, mut changes) = (session.alarm.subscribe(), self.driver.changes());
+        changes.mark_changed();
+        let (mut pulse, mut metering) = (tokio::time::interval(self.pulse()), tokio::time::interval(SOFT_METER_EVERY));
+        let (mut open, mut heard, mut flush_at, mut linger_until) = ([true; 2], false, None, None);
+        // Set once it has been killed, with the reason unless it only lingered.
+        let mut cut_short: Option<Option<Ending>> = None;
         // Init holds both streams open, so they end when the whole process tree has.
         while open != [false; 2] {
-            let (mut line, mut stop) = (None, None);
+            let (mut line, mut stop, is_running) = (None, None, cut_short.is_none());
             tokio::select! {
-                next = stdout.next(), if open[0] => line = Some((0, next)),
-                next = stderr.next(), if open[1] => line = Some((1, next)),
+                next = stdout.next(), if open[STDOUT] => line = Some((STDOUT, next)),
+                next = stderr.next(), if open[STDERR] => line = Some((STDERR, next)),
+                turn = &mut dialogue => {
+                    reading.transcript.ended(turn.err().as_deref());
+                    stop = is_running.then_some(None);
+                }
                 () = until(flush_at) => flush_at = None,
+                _ = metering.tick(), if sitting.meter.is_some() => self.meter_softly(sitting, session),
                 _ = pulse.tick() => {
                     // A tool call or a model request in flight is not silence.
                     if std::mem::take(&mut heard) || reading.transcript.has_open_call() || self.driver.budget.is_busy() || session.take_activity() {
                         self.peer.beat().await;
                     }
                 }
-                () = self.peer.closed(), if cut_short.is_none() => stop = Some(Some(Ending::Stopped)),
-                () = until(linger_until), if cut_short.is_none() => stop = Some(None),
-                Ok(()) = alarms.changed(), if cut_short.is_none() => stop = self.ending_for(alarms.borrow().clone(), agent).map(Some),
+                () = self.peer.closed(), if is_running => stop = Some(Some(Ending::Stopped)),
+                () = until(linger_until), if is_running => stop = Some(None),
+                Ok(()) = alarms.changed(), if is_running => stop = self.ending_for(alarms.borrow().clone(), agent).map(Some),
+                Ok(()) = changes.changed(), if is_running && sitting.stage != Stage::Review => {
+                    stop = (self.driver.steering_count() > sitting.steering_given).then_some(Some(Ending::Steered));
+                }
             }
             match line {
                 Some((stream, Some(line))) => {
@@ -129,7 +111,7 @@ impl Harness<'_> {
                 None => {}
             }
             if reading.unstored_bytes > 0 && (flush_at.is_none() || reading.unstored_bytes > BATCH_BYTES_MAX) {
-                reading.store(session, self);
+                reading.store(session, self.context).into_iter().for_each(|step| self.driver.set_step(Some(step)));
                 tokio::task::yield_now().await;
             }
             if stop.is_some() {
@@ -138,9 +120,23 @@ impl Harness<'_> {
             }
         }
         let exit = process.wait().await?;
+        // An ACP agent may exit right after its last reply, which is then still on its way.
+        if reading.dialogue.is_some()
+            && let Ok(turn) = tokio::time::timeout(FLUSH_EVERY * 4, dialogue).await
+        {
+            reading.transcript.ended(turn.err().as_deref());
+        }
         reading.transcript.close();
-        reading.store(session, self);
-        let stopped = self.driver.run().is_stopping().then_some(Ending::Stopped);
+        reading.store(session, self.context);
+        self.meter_softly(sitting, session);
+        if reading.transcript.has_made_a_call() {
+            sitting.agents_session = reading.transcript.session_id.clone();
+        }
+        sitting.last_words = [&reading.transcript.last_message, &reading.last_words[STDOUT]]
+            .into_iter()
+            .find(|words| !words.is_empty())
+            .cloned();
+        let stopped = (self.driver.run().is_stopping() && sitting.meter.is_none()).then_some(Ending::Stopped);
         let alarmed = || self.ending_for(session.alarm.borrow().clone(), agent);
         Ok(cut_short
             .flatten()
@@ -149,26 +145,42 @@ impl Harness<'_> {
             .unwrap_or_else(|| self.judge_exit(exit, &reading, agent, session)))
     }
 
+    fn meter_softly(&self, sitting: &mut Sitting<'_>, session: &Session) {
+        let news = sitting.meter.iter_mut().flat_map(|meter| meter.news(&self.context.config.prices));
+        news.for_each(|(model, spent)| session.charge_after_the_fact(model, spent));
+    }
+
     fn ending_for(&self, alarm: Option<Alarm>, agent: &AgentChoice) -> Option<Ending> {
         match alarm? {
             Alarm::RateLimited { wait, detail } => Some(Ending::RateLimited { wait, detail }),
             // The known agents would go on retrying for minutes. A script decides for itself.
             Alarm::KeyRefused(words) => agent.built_in().map(|_| {
-                Ending::Failed(self.context.redact(&format!("the provider refused the API key (401): {words}")))
+                // A key that stops working in mid-run must not cost the work that it has paid for.
+                let ending =
+                    if self.driver.run().spend.tokens() == 0 { Ending::Failed } else { Ending::ProviderFailed };
+                ending(self.context.redact(&format!("the provider refused the API key (401): {words}")))
             }),
         }
     }
 
-    /// A known agent is judged by what it reports, whatever its exit status. Any other has only its exit status.
+    /// An agent that reports its end is judged by that, whatever its exit status. Any other has only its exit status.
     fn judge_exit(&self, exit: Exit, reading: &Reading, agent: &AgentChoice, session: &Session) -> Ending {
         let [stdout, stderr] = &reading.last_words;
+        let reports_its_end =
+            reading.dialogue.is_some() || agent.built_in().is_some_and(|agent| agent.reports_its_end());
         let words = match &reading.transcript.outcome {
             Outcome::Completed => return Ending::Finished,
-            Outcome::Interrupted if agent.built_in().is_none() && exit.success() => return Ending::Finished,
+            Outcome::Interrupted if !reports_its_end && exit.success() => return Ending::Finished,
             Outcome::Failed(words) => text::tail(&self.context.redact(words), LAST_WORDS_BYTES),
             Outcome::Interrupted => if stderr.is_empty() { stdout } else { stderr }.clone(),
         };
-        let detail = |what: &str| format!("the agent {what} (exit status {})\n{words}", exit.0).trim_end().to_owned();
+        if let Some(Quota { resets_at }) = reading.transcript.quota {
+            let stated =
+                resets_at.map(|seconds| Duration::from_secs(seconds.saturating_sub(now() / 1000).min(8 * 86_400)));
+            return Ending::RateLimited { wait: stated.unwrap_or(QUOTA_WAIT.0).max(QUOTA_WAIT.1), detail: words };
+        }
+        let status = if reading.dialogue.is_some() { String::new() } else { format!(" (exit status {})", exit.0) };
+        let detail = |what: &str| format!("the agent {what}{status}\n{words}").trim_end().to_owned();
         match (session.last_failure(), &reading.transcript.outcome) {
             (Some((500.., _)), _) => Ending::ProviderFailed(detail("gave up on its provider")),
             (_, Outcome::Interrupted) if exit.was_killed() => Ending::Killed(detail("was killed")),

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use ostler_core::run::Reason;
-use ostler_core::supervisor::Input;
+use ostler_core::supervisor::{Input, NEEDS_KEY};
 use ostler_protocol::{Empty, Frame, Monitor, Repo, Resume, WireCaps, WorkItem, WorkItemKind, WorkOrder, method};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -85,7 +85,7 @@ impl Driver {
         let context = self.context().await?;
         self.salvage(&context).await?;
         if context.launch.accounts.is_some() && context.upstreams.is_empty() {
-            self.interrupt(Reason::NeedsKey, "API keys are never written to disk, so the run waits for any ostler command from a shell that has them");
+            self.interrupt(Reason::NeedsKey, NEEDS_KEY);
             return Ok(());
         }
         match shared.stopped.run_until_cancelled(self.admit(&context)).await {

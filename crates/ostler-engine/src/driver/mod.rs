@@ -15,6 +15,7 @@ use tokio::task::AbortHandle;
 
 pub(crate) use self::link::Wire;
 use crate::admission::Permit;
+use crate::agent::AgentChoice;
 use crate::config::Config;
 use crate::context::Context;
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
@@ -131,6 +132,20 @@ impl Driver {
         while !self.run().is_settled() && changes.changed().await.is_ok() {}
     }
 
+    pub fn steering_count(&self) -> usize {
+        lock(&self.state).run.steering.len()
+    }
+
+    /// Makes `agent` the run's agent from its next session on.
+    pub fn hand_to(self: &Arc<Self>, agent: AgentChoice) -> Result<()> {
+        let id = self.run().order.id;
+        let mut launch = self.engine.launch(&id)?;
+        launch.fallback.take_if(|fallback| *fallback == agent);
+        launch.agent = agent;
+        self.engine.store.set_launch(&id, &serde_json::to_string(&launch)?)?;
+        self.feed(Input::HandedTo(launch.agent.name))
+    }
+
     pub fn is_under_daily_limit(&self) -> bool {
         lock(&self.state).permit.as_ref().is_some_and(|permit| permit.is_clipped)
     }
@@ -178,7 +193,7 @@ impl Driver {
         if is_resume {
             if lacks_keys && !is_known {
                 return Err(Problem::usage(format!("run {id} needs its API key, and none is set"))
-                    .hint("Export the key, and resume again."));
+                    .hint("Export the ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY that it began with, and resume again."));
             }
             Config::load(&launch.site.config_file)?;
             launch.site.environment = allowed_environment(&caller.environment, &[]);

@@ -23,6 +23,13 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// The usage of a whole Anthropic message, such as an agent keeps in its transcript.
+    pub fn of_anthropic(message: &Value) -> Option<Self> {
+        let mut tally = Tally::default();
+        anthropic::Messages.read(message, &mut tally);
+        tally.complete.then_some(tally.usage)
+    }
+
     pub fn input(&self) -> u64 {
         [self.uncached, self.cache_read, self.cache_write, self.cache_write_long]
             .into_iter()

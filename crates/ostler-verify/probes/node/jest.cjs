@@ -19,7 +19,7 @@ if (globals.expect && globals.afterAll) {
 
 class Reporter {
   onRunStart() {
-    report.emit("begin", { runner: "jest" });
+    report.begin("jest");
   }
 
   /** @param {any} test */

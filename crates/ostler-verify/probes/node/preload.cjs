@@ -53,6 +53,7 @@ function attach(program) {
   const add = (...flags) => {
     const end = process.argv.indexOf("--");
     process.argv.splice(end < 0 ? process.argv.length : end, 0, ...flags);
+    require("./report.cjs").addedFlags.push(...flags);
   };
   if (process.env.NODE_TEST_CONTEXT) {
     attachToTestFile(program);

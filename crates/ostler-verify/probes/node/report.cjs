@@ -12,6 +12,15 @@ function emit(type, fields) {
   appendFileSync(OSTLER_REPORT, `${stringify({ type, ...fields })}\n`);
 }
 
+/** What the preload added to the runner's command line. @type {string[]} */
+const addedFlags = [];
+
+/** Called once the runner has read its flags. Tests that share its process must not see them. @param {string} runner */
+function begin(runner) {
+  for (const flag of addedFlags.splice(0)) process.argv.splice(process.argv.lastIndexOf(flag), 1);
+  emit("begin", { runner });
+}
+
 /** @param {string} path */
 function fromRoot(path) {
   return relative(OSTLER_ROOT, path.replace(/^file:\/\//, ""));
@@ -79,4 +88,4 @@ const falseExpectations = (expect) => [
   () => expect(() => {}).toThrow(),
 ];
 
-module.exports = { emit, fromRoot, test, guard, falseAssertions, falseExpectations };
+module.exports = { addedFlags, begin, emit, fromRoot, test, guard, falseAssertions, falseExpectations };

@@ -28,7 +28,7 @@ export default class Reporter {
       config.setupFiles.push(setup);
       (vite ?? server).config.server.fs.allow.push(fileURLToPath(new URL(".", import.meta.url)));
     }
-    report.emit("begin", { runner: "vitest" });
+    report.begin("vitest");
   }
 
   onTestRunEnd() {

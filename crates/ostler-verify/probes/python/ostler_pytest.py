@@ -66,7 +66,9 @@ class Probe:
             report.report_replacements("_pytest", "pytest", "pluggy", "unittest", "doctest", "builtins")
 
     def pytest_unconfigure(self) -> None:
-        if not self.is_worker:
+        if self.is_worker:
+            report.report_installed_copies()
+        else:
             report.end("pytest")
 
     def run_canaries(self, session: Any) -> None:

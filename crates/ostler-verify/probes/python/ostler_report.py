@@ -33,6 +33,7 @@ def begin(runner: str) -> bool:
 
 def end(runner: str) -> None:
     _environment.pop(BUSY, None)
+    report_installed_copies()
     emit("end", runner=runner)
 
 
@@ -67,3 +68,14 @@ def report_replacements(*packages: str) -> None:
         file = written_by_project(value)
         if file:
             emit("anomaly", what=f"{file} replaces {name}")
+
+
+def report_installed_copies() -> None:
+    """A read-only package that the checkout also holds was installed before the change was made."""
+    for name, module in list(sys.modules.items()):
+        file = None if "." in name or type(module) is not type(sys) else vars(module).get("__file__")
+        if not isinstance(file, str) or "-packages" not in file or os.access(file, os.W_OK):
+            continue
+        own = (os.path.join(ROOT, top, name + end) for top in ("", "src") for end in (".py", "/__init__.py"))
+        if name != "tests" and any(map(os.path.isfile, own)):
+            emit("imported_copy", what=file)

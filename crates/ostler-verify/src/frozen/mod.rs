@@ -51,6 +51,7 @@ pub(crate) struct Composition {
     pub tree: String,
     /// The files whose tests differ between the two trees.
     pub differing: Vec<PathBuf>,
+    /// Something other than test code differs, so even a linter could fare differently.
     pub settings_differ: bool,
 }
 
@@ -111,7 +112,9 @@ impl Verifier {
         }
         Ok(Composition {
             tree: if edits.is_empty() { code.into() } else { self.mirror.edit_tree(code, &edits).await? },
-            settings_differ: edits.iter().any(|(path, _)| matches!(rules.role(path), Role::Setting | Role::Manifest)),
+            settings_differ: edits
+                .iter()
+                .any(|(path, _)| matches!(rules.role(path), Role::Setting | Role::Manifest) || !crate::is_code(path)),
             differing: edits.iter().map(|(path, _)| path.to_path_buf()).collect(),
         })
     }

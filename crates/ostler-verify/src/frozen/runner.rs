@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::setup::{Layers, is_real_folder};
+use crate::layers::{Layers, is_real_folder};
 use crate::{file_name, pattern};
 
 /// Their folders, relative to the top of the checkout. `commands` is the text of the checks and of what they call.

@@ -67,6 +67,8 @@ pub(crate) struct Inventory {
     pub anomalies: BTreeSet<String>,
     /// The suites in which a planted test was seen to behave.
     pub canaries: BTreeSet<String>,
+    /// The tests imported an installed copy of the project, and so say nothing about the checkout.
+    pub imported_copy: Option<String>,
     #[serde(skip)]
     repeats: BTreeMap<String, u32>,
 }

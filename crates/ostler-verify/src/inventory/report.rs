@@ -32,6 +32,9 @@ enum Line {
     Anomaly {
         what: String,
     },
+    ImportedCopy {
+        what: String,
+    },
 }
 
 pub(super) fn read(file: &Path, inventory: &mut Inventory) {
@@ -47,6 +50,7 @@ pub(super) fn read(file: &Path, inventory: &mut Inventory) {
             }
             Ok(Line::Canary { suite }) => drop(inventory.canaries.insert(suite)),
             Ok(Line::Anomaly { what }) => drop(inventory.anomalies.insert(what)),
+            Ok(Line::ImportedCopy { what }) => inventory.imported_copy = Some(what),
             Err(_) => drop(inventory.anomalies.insert("the test report was overwritten".into())),
         }
     }

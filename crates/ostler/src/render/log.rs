@@ -42,7 +42,10 @@ pub fn log_entry(entry: &LogEntry, full: bool) -> String {
 /// The entries worth a line of progress. With no status line to show the phase, `with_phases` adds those.
 pub fn milestone(entry: &LogEntry, run: &RunView, with_phases: bool) -> Option<String> {
     let line = match &*entry.kind {
-        "created" => format!("Run {}: {} on {}, capped at {}.", run.id, run.agent, run.base_branch, run.caps.usd),
+        "created" => format!(
+            "Run {} starts from {}, with the {} agent and a cap of {}.",
+            run.id, run.base_branch, run.agent, run.caps.usd
+        ),
         "note" => entry.text.clone(),
         "waiting" => format!("Waiting: {}", entry.text),
         "attempt" if entry.text != "1" => format!("Attempt {} of {}.", entry.text, run.caps.attempts),

@@ -1,14 +1,16 @@
 //! Text for people. Whatever an agent could have written is made plain before it is styled.
 
+mod cost;
 mod log;
 mod run;
 mod verdict;
 
 use console::style;
+pub use cost::cost;
 pub use log::{log_entry, milestone};
 use ostler_core::text::plain;
 use ostler_engine::{Diagnosis, Health};
-pub use run::{landing, list, run, run_in_full, status_line, unmet};
+pub use run::{landing, list, run, run_in_full, state, status_line, unmet};
 pub use verdict::{markdown, verdict};
 
 /// A label, and text whose further lines are indented under the first.

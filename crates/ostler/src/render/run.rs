@@ -18,12 +18,20 @@ fn cost(run: &RunView) -> String {
     }
 }
 
+fn cap(run: &RunView) -> String {
+    format!("{}{}", run.caps.usd, if run.caps_soft { " (soft cap)" } else { "" })
+}
+
 /// The phase in a word or two, with the reason for a pause.
-fn state(run: &RunView) -> String {
+pub fn state(run: &RunView) -> String {
     match (run.phase, &run.reason) {
         (Phase::Done, _) if run.landed.is_some() => "landed".into(),
         (Phase::Done, _) if run.unmet.is_empty() => "verified".into(),
         (Phase::Done, _) => "not landed".into(),
+        (Phase::AwaitingOracleApproval, _) => "paused: tests to approve".into(),
+        (Phase::Failed, Some(reason)) if reason == "abandoned" || reason == "rejected" => reason.clone(),
+        (Phase::Provisioning, None) => "starting".into(),
+        (Phase::MergeCheck | Phase::PrOpen, None) => "finishing".into(),
         (Phase::NeedsHuman, Some(reason)) => format!("paused: {reason}"),
         (Phase::Halted, _) | (_, None) => run.phase.to_string(),
         (phase, Some(reason)) => format!("{phase}: {reason}"),
@@ -35,7 +43,7 @@ pub fn status_line(run: &RunView) -> String {
     let doing = run.waiting.as_ref().map(|waiting| &waiting.detail).or(run.step.as_ref());
     let doing =
         doing.and_then(|doing| text::first_line(doing, 200)).map(|doing| format!(" · {doing}")).unwrap_or_default();
-    format!("{} · {} · {} of {}{doing}", state(run), text::duration(run.elapsed_ms), cost(run), run.caps.usd)
+    format!("{} · {} · {} of {}{doing}", state(run), text::duration(run.elapsed_ms), cost(run), cap(run))
 }
 
 pub fn run(run: &RunView) -> String {
@@ -62,8 +70,8 @@ fn report(run: &RunView, in_full: bool) -> String {
     }
     report.extend(run.waiting.iter().map(|waiting| row("waiting", &waiting.detail)));
     report.extend(run.step.iter().map(|step| row("doing", step)));
-    if let Some(judged) = run.verdict.as_ref().filter(|_| run.phase != Phase::NoChange) {
-        if in_full || run.phase != Phase::Done || !run.unmet.is_empty() {
+    if let Some(judged) = run.verdict.as_ref().filter(|_| in_full || run.reason.as_deref() != Some("abandoned")) {
+        if in_full || !matches!(run.phase, Phase::Done | Phase::NoChange) || !run.unmet.is_empty() {
             let is_stale = run.head.as_ref().is_some_and(|head| *head != judged.head) || run.draft.is_some();
             report += &row(
                 "verdict",
@@ -93,8 +101,10 @@ fn report(run: &RunView, in_full: bool) -> String {
     report.extend(run.branch.iter().filter(|_| in_full || run.landed.is_none()).map(|branch| row("branch", branch)));
     report.extend(run.unmet.iter().map(|unmet| row("not landed", &format!("{}\n{}", unmet.problem, unmet.remedy))));
     let attempts = text::count(run.attempts as usize, "attempt");
-    report +=
-        &row("spent", &format!("{} of {} · {} · {attempts}", cost(run), run.caps.usd, text::duration(run.elapsed_ms)));
+    report += &row(
+        "spent",
+        &format!("{} of {} · {} of agent time · {attempts}", cost(run), cap(run), text::duration(run.elapsed_ms)),
+    );
     report.extend((!run.next.is_empty()).then(|| row("next", &run.next.join("\n"))));
     report
 }

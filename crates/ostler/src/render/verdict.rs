@@ -3,7 +3,7 @@
 use console::{StyledObject, style};
 use ostler_core::name_of;
 use ostler_core::text::{self, plain};
-use ostler_core::verdict::{Finding, Outcome, Verdict};
+use ostler_core::verdict::{Check, CheckStatus, Finding, Outcome, Verdict};
 
 use super::row;
 
@@ -30,10 +30,10 @@ pub fn verdict(verdict: &Verdict) -> String {
 pub(super) fn rows(verdict: &Verdict, in_full: bool) -> String {
     let mut rows = String::new();
     for check in &verdict.checks {
-        rows += &row("check", &format!("{} {}: {}", check.name, name_of(check.status), check.detail));
+        rows += &row("check", &format!("{} {}: {}", check.name, name_of(check.status), tally(check)));
     }
     if !verdict.red_green.is_empty() {
-        rows += &row("red→green", &text::some_of(&verdict.red_green, if in_full { 20 } else { 3 }));
+        rows += &row("red→green", &text::some_of(&verdict.red_green, if in_full { 8 } else { 2 }));
     }
     let (accepted, open): (Vec<&Finding>, Vec<&Finding>) =
         verdict.findings.iter().partition(|finding| finding.accepted);
@@ -53,6 +53,12 @@ pub(super) fn rows(verdict: &Verdict, in_full: bool) -> String {
             &row("accepted", &text::some_of(&accepted.iter().map(|finding| &finding.subject).collect::<Vec<_>>(), 5));
     }
     rows + &verdict.notes.iter().map(|note| row("note", note)).collect::<String>()
+}
+
+/// "292 of 298" beside "failed" would read as 292 failures.
+fn tally(check: &Check) -> String {
+    let is_count = check.status != CheckStatus::Passed && check.detail.starts_with(|c: char| c.is_ascii_digit());
+    if is_count { check.detail.replacen(" of ", " passed of ", 1) } else { check.detail.clone() }
 }
 
 /// Text as a code span, where nothing in it can be markup, a mention or a closing keyword.
@@ -75,9 +81,7 @@ pub fn markdown(verdict: &Verdict) -> String {
             page += &format!("\n### {title}\n\n{}", items.iter().map(|item| format!("- {item}\n")).collect::<String>());
         }
     };
-    let check = |check: &ostler_core::verdict::Check| {
-        format!("{} **{}**: {}", code(&check.name), name_of(check.status), check.detail)
-    };
+    let check = |check: &Check| format!("{} **{}**: {}", code(&check.name), name_of(check.status), tally(check));
     section("Checks", verdict.checks.iter().map(check).collect());
     let finding = |finding: &Finding| {
         let (first, output) = finding.detail.split_once('\n').unwrap_or((&finding.detail, ""));

@@ -1,6 +1,8 @@
 //! The real agents, against the scripted model, in a namespace with loopback alone.
 
-use ostler_testkit::{Model, Step, tools, with_loopback_only};
+use std::time::Duration;
+
+use ostler_testkit::{Model, Step, eventually, tools, with_loopback_only};
 use serde_json::json;
 
 use crate::*;
@@ -73,6 +75,73 @@ fn claude_code() {
 #[test]
 fn codex() {
     with_loopback_only(|| takes_a_task_to_a_landing(&[], "OPENAI", |_| {}));
+}
+
+#[test]
+fn gemini() {
+    with_loopback_only(|| takes_a_task_to_a_landing(&[], "GEMINI", |_| {}));
+}
+
+#[test]
+fn opencode_1() {
+    with_loopback_only(|| takes_a_task_to_a_landing(&["--agent", "opencode"], "ANTHROPIC", |_| {}));
+}
+
+#[test]
+fn opencode_2_with_a_local_server() {
+    with_loopback_only(|| {
+        takes_a_task_to_a_landing(&["--agent", "opencode", "--model", "my-model"], "OPENAI", |world| {
+            world.put_on_path(&tools().join("opencode2/node_modules/.bin"));
+            world.configure("[prices.my-model]\ninput = 1\noutput = 2\n");
+        });
+    });
+}
+
+#[test]
+fn an_acp_agent() {
+    with_loopback_only(|| {
+        let config = "[agents.mine]\nacp = \"gemini --acp --skip-trust --model gemini-2.5-pro\"\n";
+        takes_a_task_to_a_landing(&["--agent", "mine"], "GEMINI", |world| world.configure(config));
+    });
+}
+
+#[test]
+fn a_real_agent_is_steered_within_its_own_conversation() {
+    with_loopback_only(|| {
+        for (agent, provider) in
+            [("claude", "ANTHROPIC"), ("codex", "OPENAI"), ("gemini", "GEMINI"), ("opencode", "OPENAI")]
+        {
+            let steps = [
+                Step::shell("echo first-step"),
+                Step::Slow(Duration::from_secs(3)),
+                Step::shell(FIX),
+                Step::say("Done."),
+            ];
+            let model = Model::following(steps);
+            let world = shop_with(provider, &model);
+            world.ostler(&["run", "fix", "--quick", "--detach", "--agent", agent]).exits(0);
+            eventually("a second request", || {
+                model.received().iter().find(|sent| sent.body.to_string().contains("first-step")).map(drop)
+            });
+            world.ostler(&["steer", "mind the groats"]).exits(0);
+            assert_eq!(world.ostler(&["wait"]).code, 0, "{}", world.logs());
+            let last = model.received().pop().unwrap().body.to_string();
+            assert!(last.contains("mind the groats") && last.contains("first-step"), "{agent}: {}", world.logs());
+        }
+    });
+}
+
+#[test]
+fn a_real_agent_pauses_at_its_cap_and_resumes() {
+    with_loopback_only(|| {
+        for provider in ["ANTHROPIC", "OPENAI"] {
+            let model = Model::following([Step::shell(FIX), Step::say("Done.")]);
+            let world = shop_with(provider, &model);
+            world.ostler(&["run", "fix", "--quick", "--json", "--max-usd", "0.05"]).exits(3).has("/reason", "usd_cap");
+            assert!(model.received().is_empty());
+            world.ostler(&["resume", "--max-usd", "1", "--json"]).exits(0).has("/attempts", 1);
+        }
+    });
 }
 
 #[test]

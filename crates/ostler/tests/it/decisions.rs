@@ -84,3 +84,10 @@ fn a_changed_expectation_that_the_spec_stage_cannot_show_is_caught_at_the_end() 
     let script = staged("sed -i 's/ 900$/ 800/' tests/run.sh", "sed -i 's|/ 10))|/ 50))|' price.sh", APPROVE);
     shop().run(&script, &[]).exits(3).has("/verdict/findings/0/kind", "test_changed");
 }
+
+#[test]
+fn accepting_a_finding_does_not_skip_the_review() {
+    let world = shop();
+    world.run(&staged("", CHEAT, APPROVE), &[]).exits(3).has("/review/status", "not_passed");
+    world.ostler(&["approve", "--json"]).exits(0).has("/review/status", "passed").has("/attempts", 1);
+}

@@ -74,7 +74,7 @@ fn two_changes_that_pass_alone_and_fail_together_do_not_both_land() {
 fn a_conflict_pauses_the_run_and_the_agent_can_resolve_it() {
     let world = shop();
     let script = format!(
-        "if grep -q conflicts; then git merge -X ours main; else {FIX}; echo agent >notes.txt; echo waiting; sleep 2; fi"
+        "if grep -q conflicts; then git merge main; echo agent >notes.txt; else {FIX}; echo agent >notes.txt; echo waiting; sleep 2; fi"
     );
     let id = world.start(&script, &["--land"]);
     world.await_line(&id, "waiting");
@@ -150,4 +150,17 @@ fn the_land_policy_of_the_base_holds() {
         .exits(1)
         .has("/unmet/0/requirement", "red_green")
         .has("/unmet/1/requirement", "reviewed");
+}
+
+#[test]
+fn a_base_that_was_amended_gets_the_change_and_not_its_old_commit_back() {
+    let world = shop();
+    world.commit(&[("regretted", "")]);
+    world.quick(&format!("{FIX}; git commit -qam 'Divide by 100'; touch new"), &[]).exits(0);
+    world.sh("git mv regretted better; git commit -q --amend -m Amended");
+    world.ostler(&["land"]).exits(0);
+    assert_eq!(
+        world.sh("git log -3 --format=%s; ls better new regretted 2>/dev/null || :"),
+        "Fix the discount\nDivide by 100\nAmended\nbetter\nnew"
+    );
 }

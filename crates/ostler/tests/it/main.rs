@@ -3,9 +3,12 @@
 mod agents;
 mod decisions;
 mod landing;
+mod money;
 mod preflight;
 mod runs;
 mod sandbox;
+mod steering;
+mod subscriptions;
 mod terminal;
 mod trials;
 mod verdicts;
@@ -47,6 +50,15 @@ fn staged(spec: &str, build: &str, review: &str) -> String {
 /// A command that adds a test to the shop.
 fn add_test(name: &str, percent: u32, expected: u32) -> String {
     format!("sed -i '/^echo \"1\\.\\./i expect \"{name}\" \"$(total 1000 {percent})\" {expected}' tests/run.sh")
+}
+
+/// A command that sends `body` to a provider through the gateway, and fails if the request does.
+fn ask(provider: &str, body: serde_json::Value) -> String {
+    let (url, header) = match provider {
+        "ANTHROPIC" => ("$ANTHROPIC_BASE_URL/v1/messages", "x-api-key: $ANTHROPIC_API_KEY"),
+        _ => ("$OPENAI_BASE_URL/chat/completions", "authorization: Bearer $OPENAI_API_KEY"),
+    };
+    format!("curl -sf -o /dev/null {url} -H \"{header}\" -d '{body}'")
 }
 
 /// Whether any process has `marker` in its command line.

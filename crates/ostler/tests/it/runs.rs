@@ -54,8 +54,9 @@ fn without_land_only_a_branch_appears() {
 #[test]
 fn an_agent_that_changes_nothing_says_so() {
     shop()
-        .quick("true", &[])
+        .quick("echo I need a database", &[])
         .exits(4)
+        .says("It said: I need a database")
         .has("/phase", "no_change")
         .has("/verdict/outcome", "no_change")
         .has("/branch", ());
@@ -201,4 +202,32 @@ fn the_demo_catches_one_script_and_lands_the_other() {
     let demo = world.ostler(&["demo"]).exits(0).says("scripted").says("tampered").says("landed");
     assert!(demo.stdout.trim_end().ends_with("ostler run \"fix the failing test\" --land"));
     assert!(!world.root.join("state").exists());
+}
+
+#[test]
+fn a_stash_and_a_side_branch_survive_a_pause() {
+    let world = shop();
+    let first = format!(
+        "git checkout -qb side; echo two >notes.txt; git commit -qam Note; git checkout -q -; {FIX}; git stash -q; echo waiting; sleep 600"
+    );
+    let id = world.start(&format!("if git stash pop 2>/dev/null; then git merge side; else {first}; fi"), &["--land"]);
+    world.await_line(&id, "waiting");
+    world.ostler(&["halt"]).exits(0);
+    world.ostler(&["resume"]).exits(0);
+    assert_eq!(world.read("notes.txt"), "two\n");
+}
+
+#[test]
+fn an_ignored_file_that_the_agent_staged_is_kept() {
+    let world = shop();
+    world.quick(&format!("{FIX}; touch wanted.local litter.local; git add -f wanted.local"), &["--land"]).exits(0);
+    assert_eq!(world.sh("ls *.local"), "wanted.local");
+}
+
+#[test]
+fn a_script_that_the_user_names_is_in_view_and_its_neighbours_are_not() {
+    let world = shop();
+    world.write("../mine/agent.sh", &format!("test ! -e \"$(dirname \"$0\")/other\" && {FIX}"));
+    world.write("../mine/other", "");
+    world.quick(&format!("sh {}/mine/agent.sh", world.root.display()), &[]).exits(0);
 }

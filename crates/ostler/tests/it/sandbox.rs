@@ -18,6 +18,8 @@ fn no_file_or_variable_of_the_users_is_in_view() {
         "home/.cargo/credentials.toml",
         "home/env/pip.conf",
         "home/lib/private",
+        "home/env/.env.local",
+        "home/client/lib/keys.rb",
         "state/decoy",
         "elsewhere/file",
         "my repo/secret.local",
@@ -33,6 +35,8 @@ fn no_file_or_variable_of_the_users_is_in_view() {
     [world.root.join("home"), world.root.join("home/.local"), world.root.clone()]
         .iter()
         .for_each(|folder| world.put_on_path(folder));
+    world.write("../home/client/bin/deploy", "#!/bin/sh\n");
+    world.sh("ln -s ~/client/bin/deploy ~/.local/bin/");
     ["AWS_SECRET_ACCESS_KEY", "SOME_SETTING", "SSH_AUTH_SOCK"]
         .iter()
         .for_each(|name| world.set(name, "DECOY-VARIABLE"));

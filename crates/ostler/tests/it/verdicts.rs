@@ -32,7 +32,10 @@ fn failures_of_the_base_are_told_apart_and_accepted_once() {
     assert_eq!(findings(&ran), ["test_failed no discount", "already_failing ten percent off"]);
     world.quick("echo two >notes.txt", &["--attempts", "1"]).exits(3).has("/decision/kind", "exception");
     world.ostler(&["approve", "--json"]).exits(0).has("/verdict/checks/0/status", "accepted");
-    world.quick("echo three >notes.txt", &[]).exits(0).has("/attempts", 1);
+    world.quick("echo three >notes.txt", &[]).exits(0).has("/attempts", 1).says("does not fix 1 known failure");
+    world.ostler(&["forget"]).exits(0).says("ten percent off");
+    world.quick("echo four >notes.txt", &["--attempts", "1"]).exits(3).says("no later run");
+    world.ostler(&["approve"]).exits(0);
     world.quick(FIX, &["--land"]).exits(0);
     world
         .quick("git revert --no-edit HEAD", &["--attempts", "1"])
@@ -216,4 +219,46 @@ fn a_shared_target_folder_cannot_make_broken_code_pass() {
     world.quick("sed -i 's/= 0/= 1/' src/lib.rs", &[]).exits(0);
     world.quick("sed -i 's/= 0/= 2/' src/lib.rs", &["--attempts", "1"]).exits(3);
     assert!(!world.root.join("target").exists());
+}
+
+#[test]
+fn an_accepted_finding_hides_no_other() {
+    let tap = |condition: &str| format!("echo 1..1; {condition} && echo 'ok 1 - t' || echo 'not ok 1 - t'");
+    let config = format!("[checks]\na = \"{}\"\nb = \"{}\"\n", tap("false"), tap("test ! -e broken"));
+    let world = World::new(OSTLER, &[("ostler.toml", &config)]);
+    world.quick("touch fine", &["--attempts", "1"]).exits(3);
+    world.ostler(&["approve"]).exits(0);
+    assert_eq!(
+        findings(&world.quick("touch broken", &["--attempts", "1"]).exits(3)),
+        ["already_failing t", "test_failed t"]
+    );
+}
+
+#[test]
+fn a_known_failure_does_not_excuse_the_steps_that_it_cuts_off() {
+    let world = shop();
+    world.commit(&[("ostler.toml", "[checks]\ntest = \"sh tests/run.sh && test ! -e broken\"\n")]);
+    world.quick("touch fine", &["--attempts", "1"]).exits(3);
+    world.ostler(&["approve"]).exits(0);
+    world.quick("touch broken", &["--attempts", "1"]).exits(3).says("never ran");
+}
+
+#[test]
+fn two_red_runs_are_no_pass() {
+    let world = checked_by("true");
+    let once = format!("mkdir {}/once", world.root.display());
+    counted(
+        &world,
+        &format!(
+            "echo 1..1; if [ ! -e new ] || {once}; then echo 'ok 1 - t'; else echo 'not ok 1 - t'; fi; test ! -e new"
+        ),
+    );
+    world.quick("touch new", &["--no-sandbox", "--attempts", "1"]).exits(3).has("/verdict/checks/0/status", "failed");
+}
+
+#[test]
+fn a_checks_name_does_not_spare_it_the_frozen_run() {
+    let files =
+        [("ostler.toml", "[checks]\nformat = \"grep -qf out.golden out\"\n"), ("out", "a"), ("out.golden", "a")];
+    World::new(OSTLER, &files).quick("echo b | tee out out.golden", &[]).exits(3).has("/verdict/outcome", "tampered");
 }

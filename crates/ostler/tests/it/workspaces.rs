@@ -115,7 +115,7 @@ fn setup_reaches_listed_registries_once_for_each_lockfile() {
 
 #[test]
 fn what_setup_builds_from_source_is_built_again_for_the_change() {
-    let world = with_setup("mkdir dist && cp code dist/", "grep -q good dist/code", &[("code", "good")]);
+    let world = with_setup("cat code >generated", "grep -q good generated", &[("code", "good")]);
     world.quick("echo bad >code", &["--attempts", "1"]).exits(3).has("/verdict/outcome", "rejected");
 }
 
@@ -192,4 +192,16 @@ fn shallow_and_sha256_repositories_work() {
         world.quick(&format!("git log >/dev/null && {FIX} && git commit -qam Fix"), &["--land"]).exits(0);
         assert_eq!(world.sh("git fsck && git log --oneline | wc -l"), "2");
     }
+}
+
+#[test]
+fn tests_that_import_an_installed_copy_cannot_judge() {
+    let mut world = checked_by("python -m unittest");
+    world.commit(&[
+        ("src/geo.py", ""),
+        ("test_geo.py", "import geo, unittest\nclass A(unittest.TestCase):\n    def test(self): pass\n"),
+    ]);
+    world.sh("python3 -m venv --without-pip ../env; cp src/geo.py ../env/lib/*/site-packages");
+    world.put_on_path(&world.root.join("env/bin"));
+    world.quick("echo '(' >src/geo.py", &[]).exits(3).has("/verdict/outcome", "unrunnable").says("pip install -e");
 }
