@@ -77,6 +77,7 @@ impl Phase {
             (_, T::Halt) => P::Halted,
             (_, T::Interrupted | T::Stuck) if self.is_agent_active() => P::NeedsHuman,
             (P::Provisioning | P::AwaitingOracleApproval | P::MergeCheck, T::Interrupted) => P::NeedsHuman,
+            (P::Provisioning, T::Stuck) => P::NeedsHuman,
             (P::MergeCheck, T::Stuck | T::Conflict | T::Verified { awaits_ship: true }) => P::NeedsHuman,
             (P::Queued, T::Start) => P::Provisioning,
             (P::Provisioning, T::Provisioned) => P::Spec,

@@ -1,6 +1,6 @@
 //! One supervised effort at a task: what was asked for, and where it stands.
 
-use ostler_protocol::{ReviewFinding, WireTier};
+use ostler_protocol::{Repo, Resume, ReviewFinding, WireCaps, WireTier, WorkItem, WorkItemKind, WorkOrder};
 use serde::{Deserialize, Serialize};
 
 use crate::Millis;
@@ -77,6 +77,7 @@ pub enum Reason {
     AgentKilled,
     ProviderFailed,
     NeedsKey,
+    DiskFull,
     /// Passing: the run goes straight back to its agent.
     Steered,
     ReviewMissing,
@@ -93,6 +94,23 @@ pub enum Reason {
     HarnessFailed,
     ProtocolViolation,
     SystemError,
+}
+
+impl Reason {
+    /// Whether the same run, or a new one like it, may well succeed with nothing changed but time or a cap.
+    pub fn is_retryable(self) -> bool {
+        use Reason::*;
+        matches!(
+            self,
+            UsdCap | TokenCap | TimeCap | DailyCap | Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull
+                | ReviewMissing | MergeConflict | PublishFailed
+        )
+    }
+
+    /// Whether something went wrong, as opposed to a person's choice or a gate.
+    pub fn is_failure(self) -> bool {
+        !matches!(self, Self::Halted | Self::Abandoned | Self::Rejected | Self::AwaitingShip | Self::Steered)
+    }
 }
 
 /// What is fixed when a run is created.
@@ -199,7 +217,13 @@ pub struct Run {
     pub phase: Phase,
     pub reason: Option<Reason>,
     pub detail: Option<String>,
+    /// Of the program whose failure `detail` describes.
+    pub exit_status: Option<i32>,
     pub waiting: Option<Waiting>,
+    /// The ids of the latest commands, so that one that is sent again does nothing.
+    pub(crate) obeyed: Vec<String>,
+    /// A request has passed the gateway, so what a harness claims to have spent is not needed.
+    pub(crate) metered: bool,
     /// A person chose to start although the base's checks could not.
     pub starts_regardless: bool,
     pub attempts: u32,
@@ -242,7 +266,10 @@ impl Run {
             phase: Phase::Queued,
             reason: None,
             detail: None,
+            exit_status: None,
             waiting: None,
+            obeyed: Vec::new(),
+            metered: false,
             starts_regardless: false,
             attempts: 0,
             attempt: Attempt::Due,
@@ -270,6 +297,29 @@ impl Run {
 
     pub fn branch(&self) -> String {
         format!("ostler/{}", self.order.id)
+    }
+
+    /// What a harness is told. `url` is the repository as the harness sees it.
+    pub fn work_order(&self, task: String, url: String, test_cmd: String) -> WorkOrder {
+        let (order, caps) = (&self.order, self.caps);
+        let slug = order.repo.trim_end_matches("/.git").rsplit('/').next().unwrap_or_default().into();
+        WorkOrder {
+            unit_id: order.id.clone(),
+            work_item: WorkItem { kind: WorkItemKind::RoadmapItem, reference: format!("ostler:{}", order.id), fingerprint: None },
+            // A quick run's tests need no approval.
+            tier: if order.quick { WireTier::T1 } else { order.tier.on_the_wire() },
+            task,
+            repo: Repo { url, slug, base_branch: order.base_branch.clone() },
+            branch: self.branch(),
+            test_cmd,
+            caps: WireCaps {
+                usd: caps.usd.minus(self.spend.cost).usd(),
+                wall_clock_secs: caps.time_ms.saturating_sub(self.elapsed_ms).div_ceil(1000),
+                min_review_rounds: if order.quick { 1 } else { order.review_rounds },
+            },
+            resume: (self.elapsed_ms > 0 || self.oracle_frozen).then_some(Resume { oracle_frozen: self.oracle_frozen }),
+            corrections: [&self.corrections[..], &self.steering].concat(),
+        }
     }
 
     pub fn decision(&self) -> Option<Decision> {
@@ -301,6 +351,10 @@ impl Run {
 
     fn has_stopped(&self) -> bool {
         (self.phase.is_terminal() || self.phase.is_paused()) && self.landing != Landing::Pending
+    }
+
+    pub fn has_obeyed(&self, command_id: &str) -> bool {
+        self.obeyed.iter().any(|id| id == command_id)
     }
 
     pub fn is_stopping(&self) -> bool {

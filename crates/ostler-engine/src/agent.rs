@@ -37,6 +37,8 @@ pub(crate) enum AgentKind {
     Command(String),
     /// A script for `sh -c` that speaks the Agent Client Protocol.
     Acp(String),
+    /// Not an agent for the built-in harness, but a third-party harness in its place.
+    Harness(String),
 }
 
 /// What the machine offers.
@@ -56,6 +58,10 @@ impl AgentChoice {
         Login::of(home, self.built_in().filter(|_| self.kind == AgentKind::Subscribed)?)
     }
 
+    pub fn harness_command(&self) -> Option<&str> {
+        if let AgentKind::Harness(command) = &self.kind { Some(command) } else { None }
+    }
+
     pub fn script_file(&self, repository: &Path) -> Option<PathBuf> {
         let (AgentKind::Command(script) | AgentKind::Acp(script)) = &self.kind else { return None };
         program_file(script, repository)
@@ -66,7 +72,7 @@ impl AgentChoice {
             AgentKind::BuiltIn | AgentKind::Subscribed => {
                 return self.built_in().map(|agent| agent.launch(setting)).unwrap_or_default();
             }
-            AgentKind::Command(script) => (Launch::default(), script),
+            AgentKind::Command(script) | AgentKind::Harness(script) => (Launch::default(), script),
             // A built-in agent in its ACP mode still needs its settings.
             AgentKind::Acp(script) => {
                 let program = script
@@ -131,6 +137,12 @@ impl Available<'_> {
             }
         };
         Ok(AgentChoice { name: name.into(), model: request.model.clone().or(configured.model), kind })
+    }
+
+    pub fn harness(&self, name: &str) -> Result<AgentChoice> {
+        let unknown = || Problem::usage(format!("there is no harness called `{name}`")).hint(format!("Add [harnesses.{name}] with a `command` to config.toml."));
+        let command = self.config.harnesses.get(name).ok_or_else(unknown)?.command.clone();
+        Ok(AgentChoice { name: name.into(), model: None, kind: AgentKind::Harness(command) })
     }
 
     fn first_found(&self) -> Result<&'static dyn Agent> {

@@ -34,6 +34,9 @@ pub(crate) struct Config {
     pub provider_tools: bool,
     pub sandbox: SandboxConfig,
     pub agents: BTreeMap<String, AgentConfig>,
+    pub harnesses: BTreeMap<String, HarnessConfig>,
+    /// Prints the keys, after a restart.
+    pub key_command: Option<String>,
     pub prices: Arc<Prices>,
 }
 
@@ -42,6 +45,40 @@ pub(crate) struct Config {
 pub(crate) struct SandboxConfig {
     pub read: Vec<PathBuf>,
     pub env: Vec<String>,
+    memory_mib: Option<u64>,
+    processes: Option<u64>,
+    disk_mib: Option<u64>,
+}
+
+impl SandboxConfig {
+    pub fn limits(&self) -> ostler_sandbox::Limits {
+        let default = ostler_sandbox::Limits::default();
+        ostler_sandbox::Limits {
+            memory_mib: self.memory_mib.unwrap_or(default.memory_mib),
+            processes: self.processes.unwrap_or(default.processes),
+            disk_mib: self.disk_mib.unwrap_or(default.disk_mib),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct HarnessConfig {
+    #[serde(deserialize_with = "command_line")]
+    pub command: String,
+}
+
+fn command_line<'de, D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<String, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a command in quotes, or a list of its words")]
+    enum Written {
+        Script(String),
+        Words(Vec<String>),
+    }
+    Ok(match Written::deserialize(deserializer)? {
+        Written::Script(script) => script,
+        Written::Words(words) => shell_words::join(words),
+    })
 }
 
 #[derive(Debug, Default, Clone, Deserialize)]

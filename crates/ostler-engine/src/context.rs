@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::AgentChoice;
 use crate::config::Config;
+use crate::keys::Accounts;
 use crate::{Engine, Problem, Result, lock};
 
 /// The process that gave a command. Its environment holds keys, so it has no `Debug`.
@@ -50,8 +51,7 @@ pub(crate) struct Launch {
     pub fallback: Option<AgentChoice>,
     /// The folder that the user was in, relative to the top.
     pub subfolder: PathBuf,
-    /// A digest of the accounts that the run began with, if it had any.
-    pub accounts: Option<String>,
+    pub accounts: Option<Accounts>,
 }
 
 /// All that driving one run takes.
@@ -92,25 +92,29 @@ impl Engine {
         Ok(support)
     }
 
+    fn sandbox(&self, environment: &Environment, repository: &Path, config_file: &Path, config: &Config, bubblewrap: Option<Support>) -> Sandbox {
+        let home = environment.get("HOME").map(PathBuf::from).unwrap_or_default();
+        let expand = |path: &PathBuf| path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest));
+        let (private, readable) = (&[self.home.clone(), config_file.into()], &config.sandbox.read.iter().map(expand).collect::<Vec<_>>());
+        Sandbox::new(&Host { init: &self.program, environment, repository, private, readable, limits: config.sandbox.limits() }, bubblewrap)
+    }
+
+    /// For work that involves no repository.
+    pub(crate) fn sandbox_for(&self, caller: &Caller, config: &Config, bubblewrap: Option<Support>) -> Sandbox {
+        self.sandbox(&allowed_environment(&caller.environment, &config.sandbox.env), &self.home, &caller.config_file, config, bubblewrap)
+    }
+
     /// `caller` supplies the secrets to redact, and the variables that the user lets through.
     pub(crate) async fn verifier(&self, site: &Site, config: &Config, caller: &Caller) -> Result<Verifier> {
         let bubblewrap = if site.sandboxed { Some(self.bubblewrap(&site.environment).await?) } else { None };
         let mut environment = allowed_environment(&caller.environment, &config.sandbox.env);
         environment.retain(|name, _| config.sandbox.env.contains(name));
         environment.extend(site.environment.clone());
-        let home = environment.get("HOME").map(PathBuf::from).unwrap_or_default();
-        let expand = |path: &PathBuf| path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest));
-        let host = Host {
-            init: &self.program,
-            environment: &environment,
-            repository: &site.repo.worktree,
-            private: &[self.home.clone(), site.config_file.clone()],
-            readable: &config.sandbox.read.iter().map(expand).collect::<Vec<_>>(),
-        };
+        let sandbox = self.sandbox(&environment, &site.repo.worktree, &site.config_file, config, bubblewrap);
         Ok(Verifier {
             mirror: Mirror::open(&self.home.join("repos"), &site.repo)?,
             repo: site.repo.clone(),
-            sandbox: Sandbox::new(&host, bubblewrap),
+            sandbox,
             identity: site.identity.clone(),
             excludes: site.excludes.clone(),
             check: site.check.clone(),

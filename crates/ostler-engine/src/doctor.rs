@@ -1,7 +1,6 @@
 //! Whether this machine and this repository are ready for a run.
 
 use ostler_agents::AGENTS;
-use ostler_sandbox::{Host, Sandbox, allowed_environment};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentKind, Available};
@@ -51,25 +50,23 @@ impl Engine {
         let mut found = vec![
             diagnose("git", Health::Failed, git_version().await),
             diagnose("sandbox", Health::Failed, bubblewrap),
-            diagnose("state", Health::Failed, Ok(self.home.display().to_string())),
+            diagnose("state", Health::Failed, self.ensure_space().map(|()| self.home.display().to_string())),
             diagnose("config", Health::Failed, config.as_ref().map(|_| read).map_err(Clone::clone)),
         ];
         let config = config.unwrap_or_default();
+        let limits = config.sandbox.limits();
+        let in_force = format!(
+            "each sandbox: {} MiB of memory, {} processes and {} MiB of disk, watched by its init process; 128 MiB of output is kept",
+            limits.memory_mib, limits.processes, limits.disk_mib
+        );
+        found.push(diagnose("limits", Health::Warning, Ok(in_force)));
         found.extend(self.diagnose_agents(caller, &config));
         found.push(diagnose("checks", Health::Warning, self.describe_checks(caller, &config).await));
         found
     }
 
     fn diagnose_agents(&self, caller: &Caller, config: &Config) -> Vec<Diagnosis> {
-        let environment = allowed_environment(&caller.environment, &[]);
-        let host = Host {
-            init: &self.program,
-            environment: &environment,
-            repository: &caller.directory,
-            private: &[],
-            readable: &[],
-        };
-        let sandbox = Sandbox::new(&host, None);
+        let sandbox = self.sandbox_for(caller, config, None);
         let diagnose_one = |agent: &&dyn ostler_agents::Agent| {
             let ready = caller.upstreams().and_then(|upstreams| {
                 Available { home: &self.home, config, sandbox: &sandbox, upstreams: &upstreams }.can_start(*agent)

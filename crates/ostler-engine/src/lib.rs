@@ -12,6 +12,9 @@ mod context;
 mod cost;
 mod doctor;
 mod driver;
+mod edits;
+mod external;
+mod keys;
 mod land;
 mod log;
 mod login;
@@ -19,6 +22,8 @@ mod problem;
 mod recovery;
 mod runs;
 mod save;
+mod session;
+mod space;
 mod submit;
 mod view;
 
@@ -32,6 +37,10 @@ pub use check::CheckRequest;
 pub use context::Caller;
 pub use cost::{CostLine, CostReport};
 pub use doctor::{Diagnosis, Health};
+pub use edits::TestFiles;
+pub use external::HarnessState;
+pub use runs::CommandRequest;
+pub use space::SpaceReport;
 pub use log::{Cursor, LogEntry, LogPage};
 pub use login::Login;
 use ostler_core::Millis;
@@ -39,7 +48,7 @@ use ostler_sandbox::Support;
 use ostler_store::Store;
 pub use problem::{Problem, ProblemKind};
 pub use submit::{RunRequest, TASK_BYTES_MAX};
-pub use view::{Question, RunView};
+pub use view::{Failure, Question, RunView};
 
 pub type Result<T> = std::result::Result<T, Problem>;
 
@@ -55,17 +64,19 @@ pub struct Engine {
     /// The environment that each unfinished run was asked for in. It holds keys, and so is never written down.
     callers: Mutex<HashMap<String, Caller>>,
     bubblewraps: Mutex<Vec<Support>>,
+    creating: tokio::sync::RwLock<()>,
 }
 
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
     pub async fn start(home: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps) = Default::default();
+        let (admission, drivers, callers, bubblewraps, creating) = Default::default();
         let (home, program) = (home.canonicalize()?, program.into());
         let store = Store::open(&home.join("ostler.db"))?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
-        let engine = Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps });
-        engine.recover().await?;
+        let engine = Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps, creating });
+        engine.reconcile().await?;
+        tokio::spawn(engine.clone().keep_house());
         Ok(engine)
     }
 }

@@ -1,96 +1,109 @@
-//! Carries on after the daemon stops, however it stopped.
+//! Carries on after the daemon stops, however it stopped, and after anything else that leaves a run with no driver.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ostler_core::run::{CapChanges, Reason};
 use ostler_core::supervisor::{Command, Input};
-use ostler_gateway::Upstream;
 
 use crate::context::Context;
 use crate::driver::Driver;
+use crate::external::Desk;
 use crate::save::Saver;
-use crate::{Caller, Engine, Result, now};
+use crate::{Engine, Result, lock, now};
 
 /// How long a stopping daemon waits for its runs to save.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
+const RECONCILE_EVERY: Duration = Duration::from_secs(5);
+const SWEEP_EVERY: Duration = Duration::from_secs(6 * 60 * 60);
+/// A daemon that lives for a few commands only has no need to sweep.
+const FIRST_SWEEP_AFTER: Duration = Duration::from_secs(60);
 
 /// A new folder for sandboxes' private files. Those of earlier daemons are removed in the background.
 pub(crate) fn fresh_scratch(home: &Path) -> Result<PathBuf> {
     let parent = home.join("scratch");
-    let stale: Vec<PathBuf> =
-        std::fs::read_dir(&parent).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    tokio::task::spawn_blocking(move || {
-        stale.iter().filter(|folder| ostler_sandbox::remove_tree(folder).is_err()).count()
-    });
+    let stale: Vec<PathBuf> = std::fs::read_dir(&parent).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    tokio::task::spawn_blocking(move || stale.iter().filter(|folder| ostler_sandbox::remove_tree(folder).is_err()).count());
     Ok(parent.join(now().to_string()))
 }
 
 impl Engine {
-    pub(crate) async fn recover(self: &Arc<Self>) -> Result<()> {
-        let recover = async |id: String| {
+    /// Takes up every run that the store says is under way and that nothing is working on.
+    pub(crate) async fn reconcile(self: &Arc<Self>) -> Result<()> {
+        let take_up = async |id: String| {
             let driver = self.driver(&id)?;
-            self.store.close_sessions(&id)?;
-            driver.feed(Input::Restarted { needs_key: self.launch(&id)?.accounts.is_some() })?;
-            // A harness salvages as it starts. If this fails the checkout stays claimed, and the next one tries again.
-            if driver.run().is_at_rest() {
-                let _ = async { driver.salvage(&*driver.context().await?).await }.await;
+            if !driver.is_adrift() {
+                return Ok(());
             }
-            Ok(())
+            let (launch, is_known) = (self.launch(&id)?, lock(&self.callers).contains_key(&id));
+            let recalled = if is_known { None } else { launch.recall_caller().await };
+            let needs_key = launch.accounts.is_some() && !is_known && recalled.is_none();
+            recalled.into_iter().for_each(|caller| driver.remember(caller));
+            self.store.close_sessions(&id)?;
+            driver.restart(needs_key)?;
+            // A harness salvages as it starts. If this fails the checkout stays claimed, and the next one tries again.
+            driver.salvage_if_at_rest().await
         };
-        futures_util::future::join_all(self.store.runs_under_way()?.into_iter().map(recover))
-            .await
-            .into_iter()
-            .collect()
+        let under_way = {
+            let _none_half_made = self.creating.write().await;
+            self.store.runs_under_way()?
+        };
+        for outcome in futures_util::future::join_all(under_way.into_iter().map(take_up)).await {
+            outcome.unwrap_or_else(|problem| eprintln!("a run could not be taken up yet: {problem}"));
+        }
+        Ok(())
+    }
+
+    /// Runs for as long as the daemon does.
+    pub(crate) async fn keep_house(self: Arc<Self>) {
+        let mut reconciling = tokio::time::interval_at(tokio::time::Instant::now() + RECONCILE_EVERY, RECONCILE_EVERY);
+        let mut sweeping = tokio::time::interval_at(tokio::time::Instant::now() + FIRST_SWEEP_AFTER, SWEEP_EVERY);
+        loop {
+            self.lay_ballast();
+            let kept = tokio::select! {
+                _ = reconciling.tick() => self.reconcile().await,
+                _ = sweeping.tick() => self.sweep().await,
+            };
+            kept.unwrap_or_else(|problem| eprintln!("housekeeping failed: {problem}"));
+        }
     }
 
     pub fn runs_under_way(&self) -> Result<usize> {
         Ok(self.store.runs_under_way()?.len())
     }
 
-    /// Whether any run waits for its keys.
-    pub fn needs_keys(&self) -> Result<bool> {
-        Ok(!self.store.runs_paused_for(Reason::NeedsKey)?.is_empty())
-    }
-
-    /// Resumes the runs that wait for the very keys that `caller` has.
-    pub async fn offer_keys(self: &Arc<Self>, caller: Caller) -> Result<()> {
-        let accounts = Upstream::digest(&caller.upstreams().unwrap_or_default());
-        for id in self.store.runs_paused_for(Reason::NeedsKey)? {
-            if accounts.is_some() && self.launch(&id)?.accounts == accounts {
-                let driver = self.driver(&id)?;
-                driver.remember(caller.clone());
-                driver.tell(Input::Command(Command::Resume { caps: CapChanges::default() }));
-            }
-        }
-        Ok(())
-    }
-
     /// Halts every run that is at work, and gives their ids once their work is saved.
     pub async fn halt_all(self: &Arc<Self>) -> Result<Vec<String>> {
-        let drivers: Vec<Arc<Driver>> =
-            self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
-        let halted = drivers
-            .iter()
-            .filter(|driver| !driver.run().is_settled() && driver.feed(Input::Command(Command::Halt)).is_ok());
+        let drivers: Vec<Arc<Driver>> = self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
+        let halted = drivers.iter().filter(|driver| !driver.run().is_settled() && driver.feed(Command::Halt.into()).is_ok());
         let halted = halted.map(|driver| driver.run().order.id).collect();
-        let _ = tokio::time::timeout(
-            SHUTDOWN_WAIT,
-            futures_util::future::join_all(drivers.iter().map(|driver| driver.settled())),
-        )
-        .await;
+        let _ = tokio::time::timeout(SHUTDOWN_WAIT, futures_util::future::join_all(drivers.iter().map(|driver| driver.settled()))).await;
         Ok(halted)
     }
 }
 
 impl Driver {
-    /// Saves the checkout that an earlier harness claimed and never gave back, if there is one.
+    pub(crate) async fn salvage_if_at_rest(self: &Arc<Self>) -> Result<()> {
+        let _turn = self.salvaging.lock().await;
+        if self.run().is_at_rest() { self.save_claimed(&*self.context().await?).await } else { Ok(()) }
+    }
+
     pub(crate) async fn salvage(self: &Arc<Self>, context: &Context) -> Result<()> {
-        let (run, verifier) = (self.run(), &context.verifier);
-        let Some(checkout) = verifier.mirror.reclaim(&run.order.id).await? else { return Ok(()) };
-        let (save, _) = Saver { context, run: &run, checkout: &checkout }.save(None).await?;
+        let _turn = self.salvaging.lock().await;
+        self.save_claimed(context).await
+    }
+
+    /// Saves the checkout that an earlier harness claimed and never gave back, if there is one.
+    async fn save_claimed(self: &Arc<Self>, context: &Context) -> Result<()> {
+        let run = self.run();
+        let Some(checkout) = context.verifier.mirror.reclaim(&run.order.id).await? else { return Ok(()) };
+        let desk = Desk::exists(context, &run.order.id).then(|| Desk::open(context, &run.order.id, &checkout)).transpose()?;
+        let save = match &desk {
+            Some(desk) => desk.save(&run, None).await?,
+            None => Saver { context, run: &run, checkout: &checkout }.save(None).await?.0,
+        };
         self.feed(Input::Saved(save))?;
-        Ok(checkout.release()?)
+        checkout.release()?;
+        desk.map_or(Ok(()), Desk::clear)
     }
 }

@@ -4,13 +4,28 @@ use std::sync::Arc;
 
 use ostler_core::supervisor::{Command, Input};
 use ostler_git::{Mirror, UserRepo};
+use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentChoice, AgentRequest, Available};
 use crate::context::Launch;
-use crate::{Caller, Engine, Problem, Result, RunView};
+use crate::{Caller, Engine, Problem, Result, RunView, TestFiles};
 
 /// They are part of the run's state, which is written at every step.
 const STEERING_BYTES_MAX: usize = 256 << 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CommandRequest {
+    /// Makes the request safe to send again.
+    pub id: Option<String>,
+    pub caller: Caller,
+    pub command: Command,
+    /// Another agent or model, for a run that resumes.
+    #[serde(default)]
+    pub agent: AgentRequest,
+    /// With an approval of tests: the files as the person wants them.
+    #[serde(default)]
+    pub edited_tests: TestFiles,
+}
 
 impl Engine {
     /// The id that `prefix` stands for, or with none, the latest run in the caller's repository.
@@ -48,15 +63,22 @@ impl Engine {
         self.driver(id)?.view()
     }
 
-    /// `agent` names another agent or model for a run that resumes.
-    pub async fn command(
-        self: &Arc<Self>,
-        id: &str,
-        command: Command,
-        agent: &AgentRequest,
-        caller: Caller,
-    ) -> Result<RunView> {
-        let driver = self.driver(id)?;
+    pub async fn proposed_tests(self: &Arc<Self>, id: &str) -> Result<TestFiles> {
+        self.driver(id)?.proposed_tests().await
+    }
+
+    pub async fn command(self: &Arc<Self>, id: &str, request: CommandRequest) -> Result<RunView> {
+        let (driver, CommandRequest { id: command_id, caller, mut command, agent, edited_tests }) = (self.driver(id)?, request);
+        if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
+            return driver.view();
+        }
+        let (agent, harness) = (&agent, self.launch(id)?.agent.harness_command().map(str::to_owned));
+        match &command {
+            Command::ApproveEdited { .. } => return Err(Problem::usage("edited tests come as `edited_tests` on an approval")),
+            Command::Approve if !edited_tests.is_empty() => command = driver.approval_with(edited_tests).await?,
+            Command::Steer { .. } if harness.is_some() => return Err(Problem::refused("a third-party harness cannot be steered")),
+            _ => {}
+        }
         if let Command::Steer { message } = &command {
             let said = driver.run().steering.iter().map(String::len).sum::<usize>() + message.len();
             (!message.trim().is_empty()).then_some(()).ok_or_else(|| Problem::usage("the message is empty"))?;
@@ -67,7 +89,7 @@ impl Engine {
         driver.meet(caller, &command).await?;
         if *agent != AgentRequest::default() {
             // Tried on a copy, so that a refused resume hands nothing over.
-            driver.run().handle(crate::now(), Input::Command(command.clone()))?;
+            driver.run().handle(crate::now(), command.clone().into())?;
             let (context, current) = (driver.context().await?, self.launch(id)?.agent);
             let available = Available {
                 home: &self.home,
@@ -82,7 +104,13 @@ impl Engine {
                 available.choose(agent)?
             })?;
         }
-        driver.feed(Input::Command(command))?;
+        // A harness that cannot resume leaves the run paused, and not failed.
+        if let (Command::Resume { .. }, Some(harness)) = (&command, harness.filter(|_| *agent == AgentRequest::default()))
+            && !self.probe(&driver.context().await?.verifier.sandbox, &harness).await?.capabilities.resume
+        {
+            return Err(Problem::refused("this run's harness cannot resume").hint(format!("`ostler resume {id} --agent NAME` hands the work to an agent.")));
+        }
+        driver.feed(Input::Command { id: command_id, command })?;
         driver.view()
     }
 

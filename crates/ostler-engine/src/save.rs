@@ -117,7 +117,7 @@ impl Saver<'_> {
     }
 
     /// The agent's git directory is only ever read by a git inside a sandbox. Also gives the new paths that it staged.
-    async fn export(&self) -> Result<(Exported, String)> {
+    pub async fn export(&self) -> Result<(Exported, String)> {
         let verifier = &self.context.verifier;
         let (scratch, mut argv) = (Scratch::new(&verifier.shared.scratch)?, shell(EXPORT_SCRIPT));
         argv.extend([

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use ostler_core::run::{CapChanges, Order, Run, Tier};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
-use ostler_gateway::Upstream;
 use ostler_store::Intent;
 use ostler_verify::{Project, Verifier, compile_globs};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentKind, AgentRequest, Available};
 use crate::config::{self, Config};
+use crate::keys::Accounts;
 use crate::context::{Context, Launch, Site};
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
 
@@ -26,6 +26,9 @@ const HOLDOUT_BYTES_MAX: u64 = 256 << 20;
 #[serde(default)]
 pub struct RunRequest {
     pub caller: Caller,
+    /// Makes the request safe to send again.
+    pub id: Option<String>,
+    pub harness: Option<String>,
     pub task: String,
     pub agent: AgentRequest,
     pub fallback: Option<String>,
@@ -45,6 +48,10 @@ pub struct RunRequest {
 impl Engine {
     pub async fn submit(self: &Arc<Self>, request: RunRequest) -> Result<RunView> {
         let caller = &request.caller;
+        if let Some(id) = request.id.as_deref().map(|id| self.store.run_created_by(id)).transpose()?.flatten() {
+            return self.show(&id);
+        }
+        self.ensure_space()?;
         let title = title_of(&request.task)?;
         let config = Config::load(&caller.config_file)?;
         compile_globs(&request.scope)?;
@@ -64,7 +71,12 @@ impl Engine {
         let (verifier, mut upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
         let available =
             Available { home: &self.home, config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams };
-        let agent = available.choose(&request.agent)?;
+        let agent = request.harness.as_deref().map_or_else(|| available.choose(&request.agent), |name| available.harness(name))?;
+        if let Some(command) = agent.harness_command() {
+            let hello = self.probe(&verifier.sandbox, command).await?;
+            let gated = request.tier != Tier::Auto && !request.quick;
+            ostler_core::supervisor::ineligible(&hello.capabilities, gated).map_or(Ok(()), |why| Err(Problem::refused(why)))?;
+        }
         let fallback = request
             .fallback
             .clone()
@@ -105,9 +117,10 @@ impl Engine {
         };
         let directory = caller.directory.canonicalize()?;
         let subfolder = directory.strip_prefix(&site.repo.worktree).unwrap_or(Path::new("")).into();
-        let launch = Launch { site, agent, fallback, subfolder, accounts: Upstream::digest(&upstreams) };
-        let id = self
-            .create(Run::new(order, caps), &Intent { task: request.task, launch: serde_json::to_string(&launch)? })?;
+        let launch = Launch { site, agent, fallback, subfolder, accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()) };
+        // Until the run has been set going, it must not be taken for one that is adrift.
+        let _creating = self.creating.read().await;
+        let id = self.create(Run::new(order, caps), &Intent { request: request.id, task: request.task, launch: serde_json::to_string(&launch)? })?;
         lock(&self.callers).insert(id.clone(), request.caller);
 
         let driver = self.driver(&id)?;

@@ -17,6 +17,8 @@ pub struct RunView {
     /// Why it paused, failed or waits.
     pub reason: Option<String>,
     pub detail: Option<String>,
+    /// Set when the run failed, or paused because something went wrong.
+    pub failure: Option<Failure>,
     /// Nothing more happens until a person acts.
     pub settled: bool,
     pub step: Option<String>,
@@ -53,6 +55,14 @@ pub struct RunView {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Reason,
+    pub retryable: bool,
+    pub detail: String,
+    pub exit_status: Option<i32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Question {
     pub kind: Decision,
     pub prompt: String,
@@ -78,6 +88,12 @@ impl Engine {
             id: order.id.clone(),
             title: order.title.clone(),
             reason: run.reason.map(name_of).or(run.waiting.as_ref().map(|waiting| name_of(waiting.cause))),
+            failure: run.reason.filter(|reason| reason.is_failure()).map(|cause| Failure {
+                cause,
+                retryable: cause.is_retryable(),
+                detail: run.detail.clone().unwrap_or_default(),
+                exit_status: run.exit_status,
+            }),
             settled: run.is_settled(),
             step: step.filter(|_| !run.is_settled()),
             decision: question(&run),

@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use crate::command::Git;
 use crate::scrub::{changed_at, scrub};
@@ -68,9 +69,7 @@ impl Mirror {
 
     /// The checkout that `owner` claimed and never released, exactly as it was left.
     pub async fn reclaim(&self, owner: &str) -> Result<Option<Checkout>> {
-        let mut slots =
-            fs::read_dir(self.root.join("checkouts")).into_iter().flatten().flatten().map(|slot| slot.path());
-        let Some(slot) = slots.find(|slot| fs::read_to_string(slot.join("owner")).is_ok_and(|found| found == owner))
+        let Some(slot) = slots(&self.root).find(|slot| fs::read_to_string(slot.join("owner")).is_ok_and(|found| found == owner))
         else {
             return Ok(None);
         };
@@ -97,7 +96,8 @@ impl Checkout {
 
     /// Marks the checkout as holding work that is saved nowhere else.
     pub fn claim(&self, owner: &str) -> Result<()> {
-        Ok(fs::write(self.slot.join("owner"), owner)?)
+        fs::write(self.slot.join("claim"), owner)?;
+        Ok(fs::rename(self.slot.join("claim"), self.slot.join("owner"))?)
     }
 
     pub fn release(&self) -> Result<()> {
@@ -142,7 +142,7 @@ impl Checkout {
     }
 
     async fn wipe(&self) -> Result<()> {
-        for name in ["handed-out", "index", "index.lock"] {
+        for name in ["handed-out", "index", "index.lock", "final-index", "autosave-index"] {
             let _ = fs::remove_file(self.slot.join(name));
         }
         self.scrub((i64::MIN, 0)).await
@@ -224,4 +224,27 @@ impl Checkout {
 pub(crate) fn copy_index(from: &Path, to: &Path) -> io::Result<()> {
     fs::copy(from, to)?;
     File::options().write(true).open(to)?.set_modified(fs::metadata(from)?.modified()?)
+}
+
+impl Mirror {
+    /// The runs that hold a claim on a checkout in the copy at `root`.
+    pub fn claimants(root: &Path) -> Vec<String> {
+        slots(root).filter_map(|slot| fs::read_to_string(slot.join("owner")).ok()).collect()
+    }
+
+    /// Empties the checkouts in the copy at `root` that are neither in use nor claimed, and were last used before `cutoff`.
+    pub async fn empty_idle_checkouts(root: &Path, cutoff: SystemTime) -> Result<()> {
+        let mirror = Self { root: root.into(), object_format: String::new() };
+        for slot in slots(root).collect::<Vec<_>>() {
+            let is_recent = fs::metadata(slot.join("handed-out")).and_then(|found| found.modified()).is_ok_and(|used| used > cutoff);
+            if !is_recent && let Some(checkout) = mirror.try_lease(slot)?.filter(|checkout| checkout.owner().is_none()) {
+                checkout.wipe().await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn slots(root: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(root.join("checkouts")).into_iter().flatten().flatten().map(|slot| slot.path())
 }

@@ -34,7 +34,7 @@ impl Default for Identity {
 }
 
 impl Identity {
-    pub(crate) fn variables(&self) -> [(&str, &str); 4] {
+    pub fn variables(&self) -> [(&str, &str); 4] {
         [
             ("GIT_AUTHOR_NAME", &self.name),
             ("GIT_AUTHOR_EMAIL", &self.email),

@@ -1,5 +1,6 @@
 //! The JSON-RPC envelope.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -19,7 +20,7 @@ pub mod method {
     pub const CHECK: &str = "stage/check";
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Frame {
     pub jsonrpc: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,10 +35,16 @@ pub struct Frame {
     pub error: Option<RpcError>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct RpcError {
     pub code: i64,
     pub message: String,
+}
+
+impl RpcError {
+    pub const UNKNOWN_METHOD: i64 = -32601;
+    pub const BAD_PARAMS: i64 = -32602;
+    pub const UNSUPPORTED_VERSION: i64 = -32001;
 }
 
 impl Frame {
@@ -51,6 +58,10 @@ impl Frame {
 
     pub fn reply(id: u64, result: impl Serialize) -> Self {
         Self { id: Some(id), result: Some(json(result)), ..Self::blank() }
+    }
+
+    pub fn refusal(id: u64, code: i64, message: impl Into<String>) -> Self {
+        Self { id: Some(id), error: Some(RpcError { code, message: message.into() }), ..Self::blank() }
     }
 
     pub fn to_line(&self) -> String {

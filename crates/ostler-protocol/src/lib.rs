@@ -19,3 +19,26 @@ pub const STAGES_EXTENSION: &str = "stages";
 pub fn compatible(version: &str) -> bool {
     version.split('.').next() == VERSION.split('.').next()
 }
+
+/// The JSON schema of a line, with the parameters and results of every method among its definitions.
+pub fn schema() -> serde_json::Value {
+    let mut generator = schemars::SchemaGenerator::default();
+    let methods = serde_json::json!({
+        method::INITIALIZE: {"params": generator.subschema_for::<Initialize>(), "result": generator.subschema_for::<Hello>()},
+        method::START: {"params": generator.subschema_for::<WorkOrder>(), "result": generator.subschema_for::<Empty>()},
+        method::EVENT: {"params": generator.subschema_for::<UnitEvent>()},
+        method::GATE: {"params": generator.subschema_for::<GateRequest>(), "result": generator.subschema_for::<GateReply>()},
+        method::RESULT: {"params": generator.subschema_for::<UnitResult>()},
+        method::BRIEF: {"result": generator.subschema_for::<Brief>()},
+        method::CHECK: {"result": generator.subschema_for::<Checked>()},
+    });
+    let mut schema = generator.into_root_schema_for::<Frame>().to_value();
+    let by_method = methods.as_object().into_iter().flatten().filter(|(_, parts)| !parts["params"].is_null()).map(|(name, parts)| {
+        let condition = serde_json::json!({"properties": {"method": {"const": name}}, "required": ["method"]});
+        serde_json::json!({"if": condition, "then": {"properties": {"params": parts["params"]}}})
+    });
+    schema["allOf"] = by_method.collect();
+    schema["title"] = format!("Harness protocol {VERSION}").into();
+    schema["x-methods"] = methods;
+    schema
+}

@@ -55,6 +55,7 @@ pub enum Violation {
 #[derive(Debug, Default)]
 pub struct Monitor {
     hello: Option<Hello>,
+    offered_stages: bool,
     sent: u64,
     unanswered: Vec<(u64, &'static str)>,
     metric_seen: bool,
@@ -62,9 +63,11 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn initialize(&mut self) -> Frame {
-        let params = Initialize { protocol_version: VERSION.into(), extensions: vec![STAGES_EXTENSION.into()] };
-        self.request(method::INITIALIZE, params)
+    /// With `stages`, it offers that extension. A harness has it only if both sides list it.
+    pub fn initialize(&mut self, stages: bool) -> Frame {
+        self.offered_stages = stages;
+        let extensions = stages.then(|| STAGES_EXTENSION.into()).into_iter().collect();
+        self.request(method::INITIALIZE, Initialize { protocol_version: VERSION.into(), extensions })
     }
 
     /// Numbers an outbound request, so that its reply can be classified.
@@ -120,7 +123,7 @@ impl Monitor {
             return Err(Violation::MessageAfterResult(name.into()));
         }
         let hello = self.hello.as_ref().ok_or(Violation::InvalidMessage)?;
-        let staged = hello.extensions.iter().any(|extension| extension == STAGES_EXTENSION);
+        let staged = self.offered_stages && hello.extensions.iter().any(|extension| extension == STAGES_EXTENSION);
         let metered = hello.capabilities.metering == Metering::Usd;
         let request = |request| id.map(|id| Inbound::Request { id, request }).ok_or(Violation::InvalidMessage);
         match name {
@@ -176,7 +179,7 @@ mod tests {
 
     fn greeted() -> Monitor {
         let mut monitor = Monitor::default();
-        monitor.initialize();
+        monitor.initialize(true);
         assert!(matches!(monitor.on_line(&hello("0.9")), Ok(Some(Inbound::Hello(_)))));
         monitor
     }
@@ -188,7 +191,7 @@ mod tests {
     #[test]
     fn another_major_version_is_refused() {
         let mut monitor = Monitor::default();
-        monitor.initialize();
+        monitor.initialize(true);
         assert_eq!(monitor.on_line(&hello("1.0")), Err(Violation::Version("1.0".into())));
     }
 
@@ -212,6 +215,25 @@ mod tests {
         assert_eq!(monitor.on_line(&"x".repeat(LINE_BYTES_MAX + 1)), Err(Violation::Overlong));
         assert_eq!(notify(&mut monitor, "x/y", json!({})), Err(Violation::UnknownMethod("x/y".into())));
         assert!(matches!(notify(&mut monitor, method::EVENT, json!({})), Err(Violation::InvalidParams { .. })));
+    }
+
+    #[test]
+    fn a_damaged_line_is_read_or_refused_and_never_taken_for_a_delivery() {
+        let line = Frame::notification(method::RESULT, json!({"outcome": "failed", "failure": {"scope": "agent", "detail": "é"}})).to_line();
+        let mut refused = 0;
+        for seed in 0..5000 {
+            let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), line.clone().into_bytes());
+            for _ in 0..random.usize(1..4) {
+                let place = random.usize(..bytes.len());
+                if random.bool() { bytes[place] = random.u8(..) } else { bytes.remove(place); }
+            }
+            match greeted().on_line(&String::from_utf8_lossy(&bytes)) {
+                Ok(Some(Inbound::Result(result))) => assert!(result.outcome == UnitOutcome::Failed && result.failure.is_some()),
+                Ok(other) => panic!("seed {seed}: {other:?}"),
+                Err(_) => refused += 1,
+            }
+        }
+        assert!(refused > 4000);
     }
 
     #[test]

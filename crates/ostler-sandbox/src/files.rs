@@ -12,14 +12,26 @@ use rustix::fs::{Mode, OFlags};
 #[derive(Debug)]
 pub struct Scratch {
     root: PathBuf,
+    lasts: bool,
 }
 
 impl Scratch {
     pub fn new(parent: &Path) -> io::Result<Self> {
         fs::create_dir_all(parent)?;
-        let scratch = Self { root: tempfile::Builder::new().prefix("s").tempdir_in(parent)?.keep() };
+        let scratch = Self { root: tempfile::Builder::new().prefix("s").tempdir_in(parent)?.keep(), lasts: false };
         [scratch.home(), scratch.temp(), scratch.exchange()].iter().try_for_each(fs::create_dir)?;
         Ok(scratch)
+    }
+
+    /// One that may hold work, and so stays, even past a crash, until [`Self::discard`]. It may exist already.
+    pub fn lasting(root: PathBuf) -> io::Result<Self> {
+        let scratch = Self { root, lasts: true };
+        [scratch.home(), scratch.temp(), scratch.exchange()].iter().try_for_each(fs::create_dir_all)?;
+        Ok(scratch)
+    }
+
+    pub fn discard(self) -> io::Result<()> {
+        remove_tree(&self.root)
     }
 
     pub fn home(&self) -> PathBuf {
@@ -49,6 +61,9 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        if self.lasts {
+            return;
+        }
         let root = self.root.clone();
         // A build cache can take seconds to remove. What a dying daemon leaves is swept at the next start.
         match tokio::runtime::Handle::try_current() {

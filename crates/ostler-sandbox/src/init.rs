@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
 use tokio::net::{TcpListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{GATEWAY_PORT, Job};
+use crate::{GATEWAY_PORT, Job, Limits, Sandbox};
 
 /// The first argument, by which Ostler's binary knows to call [`main`].
 pub const ARGUMENT: &str = "__init";
@@ -22,22 +22,29 @@ const CANNOT_START: i32 = 127;
 pub(crate) struct Options {
     relay: bool,
     merge_output: bool,
+    limits: Option<Limits>,
 }
 
 impl Options {
-    pub fn of(job: &Job<'_>, isolated: bool) -> Self {
-        Self { relay: isolated && job.gateway.is_some(), merge_output: job.merge_output }
+    pub fn of(job: &Job<'_>, sandbox: &Sandbox) -> Self {
+        let isolated = sandbox.is_isolated();
+        Self { relay: isolated && job.gateway.is_some(), merge_output: job.merge_output, limits: isolated.then_some(sandbox.limits) }
     }
 
-    pub fn to_arguments(&self) -> Vec<&'static str> {
-        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output"), (true, "--")];
-        flags.into_iter().filter_map(|(set, flag)| set.then_some(flag)).collect()
+    pub fn to_arguments(&self) -> Vec<String> {
+        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output")].into_iter().filter_map(|(set, flag)| set.then_some(flag.into()));
+        let limits = self.limits.map(|limits| format!("--limits={},{},{}", limits.memory_mib, limits.processes, limits.disk_mib));
+        flags.chain(limits).chain(["--".into()]).collect()
     }
 
     fn parse(arguments: &mut impl Iterator<Item = OsString>) -> Self {
         let flags: Vec<OsString> = arguments.take_while(|argument| argument != "--").collect();
         let has = |flag: &str| flags.iter().any(|given| given == flag);
-        Self { relay: has("--relay"), merge_output: has("--merge-output") }
+        let limits = flags.iter().find_map(|flag| {
+            let mut numbers = flag.to_str()?.strip_prefix("--limits=")?.split(',').filter_map(|number| number.parse().ok());
+            Some(Limits { memory_mib: numbers.next()?, processes: numbers.next()?, disk_mib: numbers.next()? })
+        });
+        Self { relay: has("--relay"), merge_output: has("--merge-output"), limits }
     }
 }
 
@@ -69,7 +76,11 @@ async fn supervise(mut command: Command, options: Options) -> io::Result<i32> {
     if options.merge_output {
         command.stderr(io::stdout().as_fd().try_clone_to_owned()?);
     }
+    if let Some(limits) = options.limits {
+        limits.impose()?;
+    }
     let program = Pid::from_child(&command.spawn()?);
+    options.limits.into_iter().for_each(|limits| limits.watch(options.merge_output));
     loop {
         while let Ok(Some((ended, status))) = wait(WaitOptions::NOHANG) {
             if ended == program {

@@ -6,6 +6,7 @@ mod bubblewrap;
 mod environment;
 mod files;
 pub mod init;
+mod limits;
 mod mount;
 mod process;
 mod system;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 pub use bubblewrap::Support;
 pub use files::{Scratch, copy_tree, open_untrusted, read_untrusted, remove_tree, short_socket_path, write_within};
+pub use limits::Limits;
 pub use mount::{Access, Mount};
 pub use process::{Exit, Line, Lines, Process};
 
@@ -46,6 +48,7 @@ pub struct Host<'a> {
     pub private: &'a [PathBuf],
     /// Further paths that the user lets sandboxes read.
     pub readable: &'a [PathBuf],
+    pub limits: Limits,
 }
 
 pub use environment::allowed_environment;
@@ -60,6 +63,7 @@ pub struct Sandbox {
     home: PathBuf,
     workspace: PathBuf,
     toolchains: toolchains::Toolchains,
+    limits: Limits,
 }
 
 /// One program to run.
@@ -102,6 +106,7 @@ impl Sandbox {
             home: home.filter(|home| home.is_absolute()).unwrap_or_else(|| "/home/user".into()),
             workspace: if toolchains.refer_to_repository { host.repository.into() } else { "/workspace".into() },
             toolchains,
+            limits: host.limits,
         }
     }
 
@@ -167,7 +172,7 @@ impl Sandbox {
             Some(support) => bubblewrap::command(self, support, &job).await?,
             None => self.unconfined(&job).await?,
         };
-        command.arg(init::ARGUMENT).args(init::Options::of(&job, self.is_isolated()).to_arguments()).args(&job.argv);
+        command.arg(init::ARGUMENT).args(init::Options::of(&job, self).to_arguments()).args(&job.argv);
         Process::spawn(command.env_clear().envs(environment), self.is_isolated())
     }
 

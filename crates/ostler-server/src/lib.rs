@@ -10,10 +10,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use ostler_core::supervisor::Command;
 use ostler_core::verdict::Verdict;
 use ostler_engine::{
-    AgentRequest, Caller, CheckRequest, CostReport, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind,
+    Caller, CommandRequest, HarnessState, SpaceReport, TestFiles, CheckRequest, CostReport, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind,
     RunRequest, RunView, TASK_BYTES_MAX,
 };
 use serde::{Deserialize, Serialize};
@@ -45,14 +44,6 @@ pub struct Listing {
     /// Whose repository to list. With none, all are.
     pub caller: Option<Caller>,
     pub limit: u32,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Order {
-    pub caller: Caller,
-    pub command: Command,
-    #[serde(default)]
-    pub agent: AgentRequest,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,6 +101,9 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/doctor", post(doctor))
         .route("/v1/cost", post(cost))
         .route("/v1/forget", post(forget))
+        .route("/v1/gc", post(gc))
+        .route("/v1/harnesses", post(harnesses))
+        .route("/v1/runs/{id}/tests", get(proposed_tests))
         .route("/v1/init", post(init))
         .route("/v1/check", post(check))
         .route("/v1/runs", post(submit))
@@ -197,6 +191,18 @@ async fn diff(
     Ok(daemon.engine.diff(&id, options.stat).await?)
 }
 
-async fn command(State(daemon): Shared, Path(id): Path<String>, Json(order): Json<Order>) -> Reply<RunView> {
-    Ok(Json(daemon.engine.command(&id, order.command, &order.agent, order.caller).await?))
+async fn command(State(daemon): Shared, Path(id): Path<String>, Json(request): Json<CommandRequest>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.command(&id, request).await?))
+}
+
+async fn proposed_tests(State(daemon): Shared, Path(id): Path<String>) -> Reply<TestFiles> {
+    Ok(Json(daemon.engine.proposed_tests(&id).await?))
+}
+
+async fn harnesses(State(daemon): Shared, Json(caller): Json<Caller>) -> Reply<Vec<HarnessState>> {
+    Ok(Json(daemon.engine.harnesses(&caller).await?))
+}
+
+async fn gc(State(daemon): Shared) -> Reply<SpaceReport> {
+    Ok(Json(daemon.engine.gc().await?))
 }

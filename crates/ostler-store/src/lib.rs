@@ -86,7 +86,7 @@ mod tests {
     fn with_run(path: &Path) -> (Store, Run) {
         let store = Store::open(path).unwrap();
         let run = Run::new(Order { id: "ab12".into(), repo: "/r".into(), ..Order::default() }, Caps::default());
-        assert!(store.create_run(&run, &Intent { task: "task".into(), launch: "{}".into() }).unwrap());
+        assert!(store.create_run(&run, &Intent { request: None, task: "task".into(), launch: "{}".into() }).unwrap());
         (store, run)
     }
 
@@ -105,7 +105,7 @@ mod tests {
         assert_eq!(store.ids_starting_with("ab").unwrap(), ["ab12"]);
         assert!(store.ids_starting_with("a%").unwrap().is_empty());
         assert!(
-            !store.create_run(&run, &Intent { task: "other".into(), launch: "{}".into() }).unwrap(),
+            !store.create_run(&run, &Intent { request: None, task: "other".into(), launch: "{}".into() }).unwrap(),
             "the id is taken"
         );
         assert_eq!(store.task("ab12").unwrap(), "task");

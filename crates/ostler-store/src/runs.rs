@@ -9,6 +9,8 @@ use rusqlite::params;
 use crate::{Result, Store, charges, operations};
 
 pub struct Intent {
+    /// The id of the request that created the run.
+    pub request: Option<String>,
     pub task: String,
     /// How to start the run's agent and checks, as the engine's JSON. It holds no credential.
     pub launch: String,
@@ -23,7 +25,7 @@ impl Store {
             if db.execute(insert, params![order.id, order.repo, serde_json::to_string(run)?])? == 0 {
                 return Ok(false);
             }
-            db.execute("INSERT INTO intents VALUES (?, ?, ?)", params![order.id, intent.launch, intent.task])?;
+            db.execute("INSERT INTO intents VALUES (?, ?, ?, ?)", params![order.id, intent.request, intent.launch, intent.task])?;
             let created = Event::Created { title: order.title.clone() };
             operations::append(db, &order.id, "person", order.created_at, &created)?;
             Ok(true)
@@ -65,6 +67,10 @@ impl Store {
             }
             None => self.strings("SELECT state FROM runs ORDER BY number DESC LIMIT ?", [limit]),
         }?)
+    }
+
+    pub fn run_created_by(&self, request: &str) -> Result<Option<String>> {
+        Ok(self.strings("SELECT run FROM intents WHERE request = ?", [request])?.pop())
     }
 
     pub fn task(&self, id: &str) -> Result<String> {

@@ -80,6 +80,8 @@ impl<'a> ReadWatch<'a> {
 
 impl Layers {
     pub fn load(root: &Path) -> Option<Self> {
+        // The sweep goes by this time.
+        fs::File::open(root).and_then(|folder| folder.set_modified(std::time::SystemTime::now())).ok()?;
         Some(Self { root: root.into(), ..serde_json::from_slice(&fs::read(root.join("layers.json")).ok()?).ok()? })
     }
 

@@ -402,13 +402,16 @@ impl Judging<'_> {
         let Some(oracle) = self.request.oracle.filter(|oracle| !oracle.files.is_empty()) else { return Ok(()) };
         let head = self.verifier.mirror.tree_of(self.request.head).await?;
         let mut differing = self.verifier.compose(&self.rules, &head, oracle.commit).await?.differing;
+        // A harness may freeze any file, whether or not it looks like a test.
+        let changed = self.verifier.mirror.changes(&head, oracle.commit).await?.into_iter().map(|change| change.path);
+        differing.extend(changed.filter(|path| self.rules.holds_no_tests(path)));
         differing.retain(|path| oracle.files.iter().any(|file| Path::new(file) == path));
         if !differing.is_empty()
             && let Merge::Clean { commit } = self.verifier.onto_base(self.request, oracle.commit).await?
         {
             // What the agent merged in from a newer base is not its edit.
             let beyond_base = self.verifier.compose(&self.rules, self.own.tree, &commit).await?.differing;
-            differing.retain(|path| beyond_base.contains(path));
+            differing.retain(|path| beyond_base.contains(path) || self.rules.holds_no_tests(path));
         }
         let finding = |path: &std::path::PathBuf| {
             Finding::new(

@@ -59,7 +59,16 @@ pub enum Command {
     /// Wait until a run ends or pauses
     Wait(Target),
     /// Approve a run's tests, or accept its findings
-    Approve(Answer),
+    Approve {
+        #[command(flatten)]
+        answer: Answer,
+        /// Edit the tests in $EDITOR first. Your version is then the frozen one
+        #[arg(long)]
+        edit: bool,
+        /// The same, from a folder whose files are laid over the tree
+        #[arg(long, value_name = "DIR", conflicts_with = "edit")]
+        edited: Option<PathBuf>,
+    },
     /// Turn down a run's tests or its result
     Reject {
         #[command(flatten)]
@@ -129,6 +138,11 @@ pub enum Command {
     },
     /// Check that this machine and this repository are ready
     Doctor,
+    /// Free idle checkouts and old caches. Records and saved work stay
+    Gc,
+    /// List, test and imitate third-party harnesses
+    #[command(subcommand)]
+    Harness(Harness),
     /// Manage the background process that runs the agents
     #[command(subcommand)]
     Daemon(Daemon),
@@ -142,8 +156,32 @@ pub enum Daemon {
     Stop,
     /// Say whether it is running
     Status,
+    /// Add a systemd user service, so that runs resume after a reboot
+    Install,
     /// Be the daemon, in the foreground
     Run,
+}
+
+#[derive(Subcommand)]
+pub enum Harness {
+    /// Probe the harnesses in config.toml
+    List,
+    /// Put a harness through the conformance cases, with no sandbox
+    Check {
+        /// How long it may stay silent, or take to exit
+        #[arg(long, default_value = "5s", value_name = "DUR", value_parser = duration)]
+        patience: Millis,
+        #[arg(last = true, required = true, value_name = "CMD")]
+        command: Vec<String>,
+    },
+    /// Be the reference harness, on standard input and output
+    Fake {
+        /// conformant, blockers, or a rule to break
+        #[arg(long, default_value = "conformant", value_parser = mode)]
+        mode: ostler_conformance::Mode,
+    },
+    /// Print the protocol's JSON schema
+    Schema,
 }
 
 #[derive(Args)]
@@ -192,6 +230,9 @@ pub struct Run {
     pub base: Option<String>,
     #[command(flatten)]
     pub agent: Agent,
+    /// A third-party harness from config.toml, in place of the built-in one
+    #[arg(long, value_name = "NAME", help_heading = "Agent", conflicts_with_all = ["agent", "agent_cmd", "model", "fallback"])]
+    pub harness: Option<String>,
     /// The agent that takes over if the first is out of quota or fails
     #[arg(long, value_name = "NAME", help_heading = "Agent")]
     pub fallback: Option<String>,
@@ -278,6 +319,10 @@ impl From<&Caps> for CapChanges {
 
 fn tier(name: &str) -> Result<Tier, &'static str> {
     serde_json::from_value(name.into()).map_err(|_| "the tiers are auto, tests and ship")
+}
+
+fn mode(name: &str) -> Result<ostler_conformance::Mode, serde_json::Error> {
+    serde_json::from_value(name.replace('_', "-").into())
 }
 
 fn dollars(text: &str) -> Result<MicroUsd, &'static str> {

@@ -30,6 +30,10 @@ pub struct Client {
     connection: Option<SendRequest<Full<Bytes>>>,
 }
 
+pub fn request_id() -> Option<String> {
+    Some(format!("{:032x}", fastrand::u128(..)))
+}
+
 impl Client {
     pub fn new(places: Places) -> Result<Self> {
         Ok(Self { caller: places.caller()?, places, connection: None })
@@ -39,11 +43,20 @@ impl Client {
         Ok(serde_json::from_slice(&self.get_bytes(path).await?)?)
     }
 
-    /// Reading is safe to repeat, so it goes on across the daemon's death.
     pub async fn get_bytes(&mut self, path: &str) -> Result<Bytes> {
+        self.persist(Method::GET, path, Vec::new()).await
+    }
+
+    /// For a request that carries an id, or only reads, and so is safe to send again.
+    pub async fn post_until_answered<T: DeserializeOwned>(&mut self, path: &str, body: &impl Serialize) -> Result<T> {
+        Ok(serde_json::from_slice(&self.persist(Method::POST, path, serde_json::to_vec(body)?).await?)?)
+    }
+
+    /// Goes on across the daemon's death.
+    async fn persist(&mut self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
         for _ in 0..RESTARTS_MAX {
             self.ensure_daemon().await?;
-            if let Some(reply) = self.exchange(Method::GET, path, Vec::new()).await {
+            if let Some(reply) = self.exchange(method.clone(), path, body.clone()).await {
                 return reply;
             }
         }

@@ -7,7 +7,7 @@ use ostler_core::supervisor::Command as RunCommand;
 use ostler_core::text;
 use ostler_core::verdict::Verdict;
 use ostler_engine::{
-    AgentRequest, CheckRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX,
+    CheckRequest, CommandRequest, SpaceReport, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX,
 };
 use ostler_server::{Init, Listing, Lookup};
 use serde_json::json;
@@ -17,7 +17,7 @@ use crate::client::Client;
 use crate::follow::{self, Attention};
 use crate::output::{Exit, Output, write_out};
 use crate::places::Places;
-use crate::{daemon, demo, login, render};
+use crate::{daemon, demo, editor, harness, login, render, service};
 
 struct Session {
     client: Client,
@@ -35,11 +35,15 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Land(target) => session.land(target).await,
         Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
         Command::Wait(target) => session.wait(target).await,
-        Command::Approve(answer) => session.answer(answer, RunCommand::Approve).await,
+        Command::Approve { answer, edit, edited } => session.approve(answer, edit, edited).await,
+        Command::Gc => session.gc().await,
+        Command::Harness(command) => harness::execute(command, &mut session.client, output).await,
+        Command::Daemon(Daemon::Install) => service::install(&places, output),
         Command::Reject { answer, note } => session.answer(answer, RunCommand::Reject { note }).await,
         Command::Ship(answer) => session.answer(answer, RunCommand::Ship).await,
         Command::Resume { answer, agent, caps } => {
-            session.answer_with(answer, RunCommand::Resume { caps: (&caps).into() }, agent.into()).await
+            let request = follow::request(&session.client, RunCommand::Resume { caps: (&caps).into() });
+            session.answer_with(answer, CommandRequest { agent: agent.into(), ..request }).await
         }
         Command::Steer { target, message } => {
             session.answer(Answer { target, detach: true }, RunCommand::Steer { message }).await
@@ -63,7 +67,7 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
 
 impl Session {
     async fn id(&mut self, target: Target) -> Result<String> {
-        self.client.post("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id }).await
+        self.client.post_until_answered("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id }).await
     }
 
     fn report(&self, run: &RunView) -> Exit {
@@ -86,6 +90,8 @@ impl Session {
         let request = RunRequest {
             caller: self.client.caller.clone(),
             task: run.task_file.as_deref().map(read_task).transpose()?.unwrap_or_else(|| run.task.join(" ")),
+            id: crate::client::request_id(),
+            harness: run.harness,
             agent: run.agent.into(),
             fallback: run.fallback,
             tier: run.tier,
@@ -100,20 +106,31 @@ impl Session {
             land: run.land,
             no_sandbox: run.judging.no_sandbox,
         };
-        let started: RunView = self.client.post("/v1/runs", &request).await?;
+        let started: RunView = self.client.post_until_answered("/v1/runs", &request).await?;
         started.notes.iter().filter(|_| run.detach).for_each(|note| crate::output::progress(&text::plain(note)));
         self.attend(started, Cursor::default(), run.detach).await
     }
 
     async fn answer(&mut self, answer: Answer, command: RunCommand) -> Result<Exit> {
-        self.answer_with(answer, command, AgentRequest::default()).await
+        self.answer_with(answer, follow::request(&self.client, command)).await
     }
 
-    async fn answer_with(&mut self, answer: Answer, command: RunCommand, agent: AgentRequest) -> Result<Exit> {
+    async fn approve(&mut self, answer: Answer, edit: bool, edited: Option<PathBuf>) -> Result<Exit> {
+        let id = self.id(answer.target).await?;
+        let edited_tests = match edited {
+            Some(folder) => editor::read_folder(&folder)?,
+            None if edit => editor::edit(&self.client.get(&format!("/v1/runs/{id}/tests")).await?)?,
+            None => Default::default(),
+        };
+        let request = CommandRequest { edited_tests, ..follow::request(&self.client, RunCommand::Approve) };
+        self.answer_with(Answer { target: Target { id: Some(id) }, ..answer }, request).await
+    }
+
+    async fn answer_with(&mut self, answer: Answer, request: CommandRequest) -> Result<Exit> {
         let id = self.id(answer.target).await?;
         let cursor = follow::end_of_log(&mut self.client, &id).await?;
-        let is_refusal = matches!(command, RunCommand::Reject { .. });
-        let run = follow::command(&mut self.client, &id, command, agent).await?;
+        let is_refusal = matches!(request.command, RunCommand::Reject { .. });
+        let run = follow::send(&mut self.client, &id, request).await?;
         if is_refusal && run.phase.is_terminal() {
             self.report(&run);
             return Ok(Exit::Done);
@@ -130,7 +147,8 @@ impl Session {
 
     async fn command_and_settle(&mut self, id: &str, command: RunCommand) -> Result<RunView> {
         let cursor = follow::end_of_log(&mut self.client, id).await?;
-        follow::command(&mut self.client, id, command, AgentRequest::default()).await?;
+        let request = follow::request(&self.client, command);
+        follow::send(&mut self.client, id, request).await?;
         follow::follow(&mut self.client, id, cursor, Attention::default()).await
     }
 
@@ -244,6 +262,14 @@ impl Session {
             &self.client.post(&format!("/v1/cost?days={days}"), &self.client.caller.clone()).await?,
             render::cost,
         );
+        Ok(Exit::Done)
+    }
+
+    async fn gc(&mut self) -> Result<Exit> {
+        let report: SpaceReport = self.client.post("/v1/gc", &()).await?;
+        let [freed, used] = [report.freed_bytes, report.used_bytes].map(indicatif::HumanBytes);
+        let kept: String = report.kept.iter().map(|kept| format!("\nKept {}", text::plain(kept))).collect();
+        self.output.print(&report, |_| format!("Freed {freed}. Ostler's state now takes {used}.{kept}"));
         Ok(Exit::Done)
     }
 

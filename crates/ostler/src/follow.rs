@@ -7,10 +7,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ostler_core::run::Decision;
 use ostler_core::supervisor::Command;
 use ostler_core::text;
-use ostler_engine::{AgentRequest, Cursor, LogPage, Problem, Result, RunView};
-use ostler_server::Order;
+use ostler_engine::{CommandRequest, Cursor, LogPage, Problem, Result, RunView};
 
-use crate::client::Client;
+use crate::client::{Client, request_id};
 use crate::output::progress;
 use crate::render;
 
@@ -38,8 +37,13 @@ pub async fn end_of_log(client: &mut Client, id: &str) -> Result<Cursor> {
     }
 }
 
-pub async fn command(client: &mut Client, id: &str, command: Command, agent: AgentRequest) -> Result<RunView> {
-    client.post(&format!("/v1/runs/{id}/commands"), &Order { caller: client.caller.clone(), command, agent }).await
+pub fn request(client: &Client, command: Command) -> CommandRequest {
+    let (agent, edited_tests) = Default::default();
+    CommandRequest { id: request_id(), caller: client.caller.clone(), command, agent, edited_tests }
+}
+
+pub async fn send(client: &mut Client, id: &str, request: CommandRequest) -> Result<RunView> {
+    client.post_until_answered(&format!("/v1/runs/{id}/commands"), &request).await
 }
 
 /// Hidden where standard error is no terminal.
@@ -81,7 +85,7 @@ pub async fn follow(client: &mut Client, id: &str, mut cursor: Cursor, attention
             },
         };
         // Someone else may have answered meanwhile. The run is followed either way.
-        if let Err(problem) = command(client, id, answer, AgentRequest::default()).await {
+        if let Err(problem) = send(client, id, request(client, answer)).await {
             progress(&text::plain(&problem.in_full()));
         }
     }

@@ -5,11 +5,14 @@ mod client;
 mod commands;
 mod daemon;
 mod demo;
+mod editor;
 mod follow;
+mod harness;
 mod login;
 mod output;
 mod places;
 mod render;
+mod service;
 
 use std::process::ExitCode;
 

@@ -5,13 +5,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{Effect, Event, Link, Turn};
 use crate::lifecycle::{Phase, Trigger};
-use crate::run::{Attempt, CapChanges, Decision, Landing, Reason};
+use crate::run::{Attempt, CapChanges, Decision, Landing, Reason, Save};
 use crate::text;
+
+/// A client repeats a command within seconds, so few can come between.
+const COMMANDS_REMEMBERED: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "snake_case")]
 pub enum Command {
     Approve,
+    /// Approves the tests as a person has edited them, in `commit`.
+    ApproveEdited { commit: String, files: Vec<String> },
     Reject { note: Option<String> },
     Ship,
     Steer { message: String },
@@ -29,7 +34,16 @@ pub struct Refusal {
 }
 
 impl Turn<'_> {
-    pub(super) fn command(&mut self, command: Command) -> Result<(), Refusal> {
+    pub(super) fn command_once(&mut self, id: Option<String>, command: Command) -> Result<(), Refusal> {
+        if id.as_deref().is_some_and(|id| self.run.has_obeyed(id)) {
+            return Ok(());
+        }
+        self.run.obeyed.extend(id);
+        self.run.obeyed.drain(..self.run.obeyed.len().saturating_sub(COMMANDS_REMEMBERED));
+        self.command(command)
+    }
+
+    fn command(&mut self, command: Command) -> Result<(), Refusal> {
         self.step.events.push(Event::Command { command: command.clone() });
         let phase = self.run.phase;
         match (command, self.run.decision()) {
@@ -48,8 +62,18 @@ impl Turn<'_> {
             (Command::Halt, _) => self.end(Reason::Halted, "halted by a person"),
             (Command::Resume { caps }, _) if phase.is_paused() => self.resume(caps)?,
             (Command::Resume { .. }, _) => return Err(self.refusal("is not paused", "wait")),
-            (Command::Approve, Some(Decision::Tests)) => self.answer_gate(true, None),
-            (Command::Reject { note }, Some(Decision::Tests)) => self.answer_gate(false, note),
+            (Command::Approve, Some(Decision::Tests)) => self.answer_gate(true, None, Vec::new()),
+            (Command::ApproveEdited { commit, files }, Some(Decision::Tests)) => {
+                self.saved(Save { head: commit.clone(), ..Save::default() });
+                if let Some(oracle) = &mut self.run.oracle {
+                    oracle.files.retain(|file| !files.contains(file));
+                    oracle.files.extend(files.clone());
+                    oracle.commit = commit;
+                }
+                self.answer_gate(true, None, files);
+            }
+            (Command::ApproveEdited { .. }, _) => return Err(self.refusal("has no tests that await approval", "show")),
+            (Command::Reject { note }, Some(Decision::Tests)) => self.answer_gate(false, note, Vec::new()),
             (Command::Approve, Some(Decision::Start)) => {
                 self.run.starts_regardless = true;
                 self.resume(CapChanges::default())?;
@@ -119,7 +143,7 @@ impl Turn<'_> {
         }
     }
 
-    fn answer_gate(&mut self, approved: bool, note: Option<String>) {
+    fn answer_gate(&mut self, approved: bool, note: Option<String>, edited_test_files: Vec<String>) {
         self.run.oracle_frozen = approved;
         if approved {
             self.run.oracle.iter_mut().for_each(|oracle| oracle.approved_by_person = true);
@@ -134,7 +158,7 @@ impl Turn<'_> {
         if self.run.link == Link::Idle {
             self.respawn("the daemon restarted while the tests awaited approval");
         } else if let Some(id) = self.stop_waiting() {
-            self.step.effects.push(Effect::Reply(Frame::reply(id, GateReply { approved })));
+            self.step.effects.push(Effect::Reply(Frame::reply(id, GateReply { approved, edited_test_files })));
         }
     }
 

@@ -1,17 +1,33 @@
 //! What a harness's messages do to a run.
 
 use ostler_protocol::{
-    Brief, DeliveryKind, Frame, Gate, GateRequest, Hello, Inbound, Observation, Request, Scope, Severity, UnitEvent,
+    Brief, Capabilities, Delivery, DeliveryKind, Metric, Frame, Gate, GateRequest, Hello, Inbound, Observation, Request, Scope, Severity, UnitEvent,
     UnitOutcome, UnitResult,
 };
 
-use super::{Effect, Event, Link, Turn};
+use super::{Charge, Effect, Event, Link, Turn};
 use crate::lifecycle::{Phase, Trigger};
+use crate::money::{MicroUsd, Spend};
 use crate::run::{Attempt, Oracle, Reason, Tier};
 use crate::text;
 
+/// They are part of the run's state, which is written at every step.
+const FINDINGS_MAX: usize = 100;
+
+/// Why a harness cannot take a run. What it declares about isolation and metering does not matter, because the sandbox
+/// and the gateway enforce those.
+pub fn ineligible(capabilities: &Capabilities, person_approves_tests: bool) -> Option<&'static str> {
+    if capabilities.delivery == DeliveryKind::Push {
+        return Some("the harness delivers by push, and no agent may hold a forge credential");
+    }
+    (person_approves_tests && !capabilities.gates.contains(&Gate::Oracle)).then_some("this tier needs the oracle gate, which the harness lacks")
+}
+
 impl Turn<'_> {
     pub(super) fn message(&mut self, message: Inbound) {
+        if let Inbound::Event(UnitEvent::Metric(metric)) = &message {
+            self.claimed(metric);
+        }
         let now = self.now;
         let Some(live) = self.live() else { return };
         live.last_heard = now;
@@ -27,6 +43,23 @@ impl Turn<'_> {
         }
     }
 
+    /// A harness's own figures count only where the gateway has none, and then as an estimate. They count while draining too.
+    fn claimed(&mut self, metric: &Metric) {
+        let cost = MicroUsd::from_usd(metric.cost_usd.clamp(0.0, 1e9)).unwrap_or_default();
+        let spend = Spend { cost, tokens_in: metric.tokens_in, tokens_out: metric.tokens_out, unpriced_tokens: 0 };
+        if self.run.metered || self.run.link == Link::Idle || spend == Spend::default() {
+            return;
+        }
+        self.charge(Spend::default(), Charge { agent: self.run.order.agent.clone(), model: "unknown".into(), spend, estimated: true });
+        let (spent, caps) = (self.run.spend, self.run.caps);
+        self.run.soft_caps = true;
+        if spent.cost > caps.usd {
+            self.end(Reason::UsdCap, format!("the harness reports {} spent, past the cap of {}", spent.cost, caps.usd));
+        } else if caps.tokens.is_some_and(|cap| spent.tokens() > cap) {
+            self.end(Reason::TokenCap, format!("the harness reports {} tokens used", spent.tokens()));
+        }
+    }
+
     pub(super) fn violation(&mut self, detail: impl Into<String>) {
         if self.run.link != Link::Idle {
             self.end(Reason::ProtocolViolation, detail);
@@ -34,12 +67,13 @@ impl Turn<'_> {
     }
 
     fn greeted(&mut self, hello: Hello) {
-        if hello.capabilities.delivery == DeliveryKind::Push {
-            self.end(Reason::HarnessFailed, "the harness delivers by push, and no agent may hold a forge credential");
-        } else if self.person_approves_tests() && !hello.capabilities.gates.contains(&Gate::Oracle) {
-            self.end(Reason::HarnessFailed, "this tier needs the oracle gate, which the harness lacks");
+        if let Some(why) = ineligible(&hello.capabilities, self.person_approves_tests()) {
+            self.end(Reason::HarnessFailed, why);
         } else if let Some(live) = self.live() {
+            let can_resume = hello.capabilities.resume;
             live.hello = Some(hello);
+            // One that cannot resume starts over, from the saved work.
+            self.run.oracle_frozen &= can_resume;
             self.step.effects.push(Effect::SendOrder);
         }
     }
@@ -57,6 +91,7 @@ impl Turn<'_> {
                 }
             }
             UnitEvent::Finding(finding) => {
+                self.run.review.truncate(FINDINGS_MAX - 1);
                 self.run.review.push(finding.clone());
                 self.step.events.push(Event::Finding(finding));
             }
@@ -69,8 +104,7 @@ impl Turn<'_> {
                     live.last_error = Some(detail);
                 }
             }
-            // Spend comes from the gateway. A metric only shows that the harness is alive.
-            UnitEvent::Metric(_) => {}
+                        UnitEvent::Metric(_) => {}
         }
     }
 
@@ -188,6 +222,7 @@ impl Turn<'_> {
             (Request::Gate(GateRequest { test_files, summary, .. }), Phase::Spec) if live.gate_due => {
                 (live.waiting, live.gate_due) = (Some(id), false);
                 if let Some(oracle) = &mut self.run.oracle {
+                    oracle.commit = self.run.work.draft.clone().unwrap_or_else(|| self.run.work.head.clone());
                     (oracle.files, oracle.summary) = (test_files, summary);
                 }
                 self.apply(Trigger::OracleFrozen { gated: true });
@@ -207,9 +242,14 @@ impl Turn<'_> {
     fn result(&mut self, result: UnitResult) {
         let phase = self.run.phase;
         let empty_diff = self.live().is_some_and(|live| live.empty_diff);
-        let delivered = result
-            .evidence
-            .is_some_and(|evidence| evidence.branch == self.run.branch() && evidence.head_sha == self.run.work.head);
+        let delivered = result.evidence.is_some_and(|evidence| {
+            let is_reachable = match evidence.delivery {
+                Delivery::Bundle { .. } => true,
+                Delivery::Saved => evidence.head_sha == self.run.work.head,
+                Delivery::Push => false,
+            };
+            is_reachable && evidence.branch == self.run.branch()
+        });
         match (result.outcome, result.failure) {
             (UnitOutcome::Failed, Some(failure)) => {
                 let reason = match failure.scope {
@@ -220,6 +260,9 @@ impl Turn<'_> {
                 return self.end(reason, failure.detail);
             }
             (UnitOutcome::PrOpen, _) if phase == Phase::MergeCheck && delivered => {}
+            (UnitOutcome::PrOpen, _) if phase == Phase::MergeCheck => {
+                return self.violation(format!("the evidence must name the branch {}, and deliver a bundle", self.run.branch()));
+            }
             (UnitOutcome::NoChange, _) if empty_diff => {}
             (outcome, _) => return self.violation(format!("result {outcome:?} does not fit the run in phase {phase}")),
         }

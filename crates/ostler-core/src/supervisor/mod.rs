@@ -10,6 +10,7 @@ mod results;
 mod tests;
 
 pub use commands::{Command, Refusal};
+pub use harness::ineligible;
 use ostler_protocol::{Frame, Hello, Inbound, ReviewFinding};
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +23,17 @@ use crate::{Millis, text};
 pub const NEEDS_KEY: &str =
     "API keys are never written to disk, so the run waits for any ostler command from a shell that has them";
 
+/// How long a harness may take over each of its first two replies.
+const GREETING_MS_MAX: Millis = 30_000;
+
 /// An agent can cause notes, so their number is bounded.
 const NOTES_MAX: usize = 30;
+
+impl From<Command> for Input {
+    fn from(command: Command) -> Self {
+        Self::Command { id: None, command }
+    }
+}
 
 #[derive(Debug, Clone)]
 pub enum Input {
@@ -31,7 +41,12 @@ pub enum Input {
     Created,
     /// There is room for the run.
     Admitted,
-    Command(Command),
+    /// `id` makes it safe to send again.
+    Command { id: Option<String>, command: Command },
+    /// The harness's process has started, and must now answer in time.
+    Launched,
+    /// An agent or a harness has ended badly with this status.
+    ExitStatus(i32),
     Message(Inbound),
     Violation(String),
     /// The work so far is safe in Ostler's repository.
@@ -141,6 +156,7 @@ pub(crate) enum Link {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Live {
     hello: Option<Hello>,
+    launched: bool,
     started: bool,
     /// The time up to which `elapsed_ms` is counted.
     counted_to: Millis,
@@ -164,7 +180,7 @@ impl Reason {
         use Reason::*;
         match self {
             UsdCap | TokenCap | TimeCap | DailyCap => Trigger::Interrupted,
-            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | Steered => Trigger::Interrupted,
+            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull | Steered => Trigger::Interrupted,
             Tampering | AttemptsExhausted | ChecksUnrunnable | MergeConflict | ReviewMissing => Trigger::Stuck,
             AwaitingShip => Trigger::Verified { awaits_ship: true },
             PublishFailed => Trigger::Dirty,
@@ -191,13 +207,20 @@ impl Run {
     /// When the run next needs an [`Input::Tick`].
     pub fn deadline(&self) -> Option<Millis> {
         let live = self.on_the_clock()?;
+        if !live.started {
+            return Some(live.last_heard + GREETING_MS_MAX);
+        }
         let time_cap = live.counted_to.saturating_add(self.caps.time_ms.saturating_sub(self.elapsed_ms));
         Some(time_cap.min(live.last_heard.saturating_add(self.caps.stall_ms)))
     }
 
+    pub fn has_started_harness(&self) -> bool {
+        matches!(&self.link, Link::Live(live) if live.started)
+    }
+
     fn on_the_clock(&self) -> Option<&Live> {
         match &self.link {
-            Link::Live(live) if live.waiting.is_none() && self.waiting.is_none() => Some(live),
+            Link::Live(live) if live.launched && live.waiting.is_none() && self.waiting.is_none() => Some(live),
             _ => None,
         }
     }
@@ -219,7 +242,12 @@ impl Turn<'_> {
                     self.spawn();
                 }
             }
-            Input::Command(command) => self.command(command)?,
+            Input::Command { id, command } => self.command_once(id, command)?,
+            Input::Launched => {
+                let now = self.now;
+                self.live().into_iter().for_each(|live| (live.launched, live.last_heard) = (true, now));
+            }
+            Input::ExitStatus(status) => self.run.exit_status = Some(status),
             Input::Message(message) => self.message(message),
             Input::Violation(detail) => self.violation(detail),
             Input::Exited => self.exited(),
@@ -227,7 +255,7 @@ impl Turn<'_> {
             Input::Verdict(verdict) => self.verdict(*verdict),
             Input::Published(result) => self.published(result),
             Input::Landed { verdict, result } => self.landed(verdict, result),
-            Input::Reserved(spend) => self.run.reserved = self.run.reserved.plus(spend),
+            Input::Reserved(spend) => (self.run.reserved, self.run.metered) = (self.run.reserved.plus(spend), true),
             Input::Charged { reserved, charge } => self.charge(reserved, charge),
             Input::Waiting(waiting) => self.wait(waiting),
             Input::Note(text) => self.note(text),
@@ -266,7 +294,13 @@ impl Turn<'_> {
     fn tick(&mut self) {
         let Some(live) = self.run.on_the_clock() else { return };
         let (caps, silence) = (self.run.caps, self.now.saturating_sub(live.last_heard));
-        if self.run.elapsed_ms >= caps.time_ms {
+        if !live.started {
+            if silence >= GREETING_MS_MAX {
+                self.end(Reason::HarnessFailed, "the harness did not answer initialize and unit/start in time");
+            }
+        } else if self.run.phase == Phase::Provisioning && silence >= caps.stall_ms {
+            self.end(Reason::HarnessFailed, format!("the harness did not report provisioned within {}", text::duration(silence)));
+        } else if self.run.elapsed_ms >= caps.time_ms {
             self.end(Reason::TimeCap, format!("the time cap of {} is used up", text::duration(caps.time_ms)));
         } else if silence >= caps.stall_ms {
             self.end(Reason::Stalled, format!("the agent did nothing for {}", text::duration(silence)));
@@ -302,6 +336,7 @@ impl Turn<'_> {
 
     fn spawn(&mut self) {
         self.run.link = Link::Live(Box::new(Live { counted_to: self.now, last_heard: self.now, ..Live::default() }));
+        self.run.exit_status = None;
         self.step.effects.push(Effect::Spawn);
     }
 
@@ -349,7 +384,11 @@ impl Turn<'_> {
         match std::mem::replace(&mut self.run.link, Link::Idle) {
             Link::Idle => {}
             Link::Stopping { then } => self.end(then.reason, then.detail),
-            Link::Delivered => self.step.effects.push(Effect::Verify),
+            Link::Delivered => {
+                // A third-party harness's review is about what it delivers, which has only now arrived.
+                self.run.reviewed = self.run.reviewed.take().map(|_| self.run.work.head.clone());
+                self.step.effects.push(Effect::Verify);
+            }
             Link::Live(live) => {
                 let detail = live.last_error.unwrap_or_else(|| "the harness exited without a result".into());
                 self.end(if live.started { Reason::HarnessLost } else { Reason::HarnessFailed }, detail);
@@ -365,11 +404,11 @@ impl Turn<'_> {
             (Link::Stopping { then }, _) => self.end(then.reason, then.detail),
             // The question stays open, and its answer starts a new harness.
             (_, Phase::AwaitingOracleApproval) => {}
-            (Link::Live(_), _) | (_, Phase::Queued) if needs_key => {
+            (Link::Live(_) | Link::Delivered, _) | (_, Phase::Queued) if needs_key => {
                 self.apply(Trigger::Start);
                 self.end(Reason::NeedsKey, NEEDS_KEY);
             }
-            (Link::Live(_), _) => self.respawn("the daemon restarted"),
+            (Link::Live(_) | Link::Delivered, _) => self.respawn("the daemon restarted"),
             (_, Phase::Queued) => self.step.effects.push(Effect::Admit),
             (_, Phase::Checking | Phase::MergeCheck) => self.step.effects.push(Effect::Verify),
             (_, Phase::PrOpen) => self.step.effects.push(Effect::Publish),

@@ -9,13 +9,12 @@ use crate::verdict::{Outcome, Verdict};
 
 impl Turn<'_> {
     pub(super) fn prepared(&mut self, unrunnable: Option<Box<Verdict>>) {
-        if !matches!(self.run.phase, Phase::Spec | Phase::Building) {
+        if !matches!(self.run.phase, Phase::Provisioning | Phase::Spec | Phase::Building) || self.live().is_none() {
             return;
         }
-        let Some(id) = self.stop_waiting() else { return };
-        match unrunnable {
-            None => self.step.effects.push(Effect::Reply(Frame::reply(id, Empty {}))),
-            Some(verdict) => {
+        match (unrunnable, self.stop_waiting()) {
+            (None, asked_by) => self.step.effects.extend(asked_by.map(|id| Effect::Reply(Frame::reply(id, Empty {})))),
+            (Some(verdict), _) => {
                 self.end(Reason::ChecksUnrunnable, verdict.summary());
                 self.record(*verdict);
             }
@@ -48,7 +47,7 @@ impl Turn<'_> {
                 self.apply(Trigger::EmptyDiff);
             }
             (_, None, Phase::Checking) => self.violation_of_claim("no change was claimed, and there is one"),
-            (Outcome::NoChange, None, _) => self.violation_of_claim("the base branch already holds this change"),
+            (Outcome::NoChange, None, _) => self.violation_of_claim("a change was claimed, and against the base there is none"),
             (Outcome::Rejected, None, _) => self.correct(Trigger::Rejected),
             (Outcome::Verified, None, _) if self.run.order.tier == Tier::Ship => {
                 self.end(Reason::AwaitingShip, "the change is verified, and waits for a person to ship it");

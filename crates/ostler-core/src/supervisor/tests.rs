@@ -39,12 +39,12 @@ impl Story {
     }
 
     fn command(&mut self, command: Command) -> &mut Self {
-        self.input(Input::Command(command))
+        self.input(command.into())
     }
 
     fn refused(&mut self, command: Command) -> Refusal {
         let before = self.run.clone();
-        let refusal = self.run.handle(self.now, Input::Command(command)).unwrap_err();
+        let refusal = self.run.handle(self.now, command.into()).unwrap_err();
         assert_eq!(self.run, before);
         refusal
     }
@@ -61,7 +61,7 @@ impl Story {
         };
         let harness = HarnessInfo { name: "story".into(), version: "1".into() };
         let hello = Hello { protocol_version: VERSION.into(), harness, capabilities, extensions: vec![] };
-        self.input(Input::Message(Inbound::Hello(hello))).input(Input::Message(Inbound::StartAck));
+        self.input(Input::Launched).input(Input::Message(Inbound::Hello(hello))).input(Input::Message(Inbound::StartAck));
         self.observe(Observation::Provisioned)
     }
 

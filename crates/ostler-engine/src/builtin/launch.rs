@@ -13,7 +13,7 @@ use ostler_sandbox::{Access, Mount, write_within};
 use ostler_verify::Workspace;
 
 use super::prompts::{self, Situation};
-use super::session::Session;
+use crate::session::Session;
 use super::stage::{FINDINGS_FILE, SUMMARY_FILE, Stage};
 use super::watch::Ending;
 use super::{Flow, Harness};

@@ -7,7 +7,6 @@ mod peer;
 mod prompts;
 mod reading;
 mod review;
-mod session;
 mod stage;
 mod watch;
 

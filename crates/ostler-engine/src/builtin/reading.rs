@@ -6,7 +6,7 @@ use ostler_record::Status;
 use ostler_sandbox::Line;
 use tokio::sync::mpsc;
 
-use super::session::Session;
+use crate::session::Session;
 use crate::agent::AgentChoice;
 use crate::context::Context;
 

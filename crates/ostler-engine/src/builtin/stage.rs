@@ -11,7 +11,7 @@ use ostler_verify::{Placement, Workspace};
 use tokio::sync::OwnedMutexGuard;
 
 use super::launch::Sitting;
-use super::session::rate_limited;
+use crate::session::rate_limited;
 use super::watch::Ending;
 use super::{Flow, Harness, Stop};
 use crate::login::{Login, SoftMeter};

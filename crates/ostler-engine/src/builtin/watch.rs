@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use ostler_agents::{Outcome, Quota, acp};
+use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_sandbox::{Exit, Process};
 use tokio::sync::mpsc;
@@ -11,7 +12,7 @@ use tokio::time::Instant;
 
 use super::launch::Sitting;
 use super::reading::{LAST_WORDS_BYTES, Reading, STDERR, STDOUT};
-use super::session::{Alarm, Session};
+use crate::session::{Alarm, Session};
 use super::stage::Stage;
 use super::{Flow, Harness};
 use crate::agent::{AgentChoice, AgentKind};
@@ -178,6 +179,9 @@ impl Harness<'_> {
             let stated =
                 resets_at.map(|seconds| Duration::from_secs(seconds.saturating_sub(now() / 1000).min(8 * 86_400)));
             return Ending::RateLimited { wait: stated.unwrap_or(QUOTA_WAIT.0).max(QUOTA_WAIT.1), detail: words };
+        }
+        if reading.dialogue.is_none() {
+            self.driver.tell(Input::ExitStatus(exit.0));
         }
         let status = if reading.dialogue.is_some() { String::new() } else { format!(" (exit status {})", exit.0) };
         let detail = |what: &str| format!("the agent {what}{status}\n{words}").trim_end().to_owned();

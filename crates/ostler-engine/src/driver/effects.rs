@@ -24,7 +24,7 @@ impl Driver {
                 Input::Admitted
             })),
             Effect::Spawn => state.link = Some(self.spawn_harness()),
-            Effect::SendOrder => state.link.iter().for_each(|link| link.send_order()),
+            Effect::SendOrder => state.link.iter().for_each(|link| link.send_order(&state.run)),
             Effect::Reply(frame) => state.link.iter().for_each(|link| link.send(&frame)),
             Effect::Stop(request) => state.link.take().into_iter().for_each(|link| link.stop(request)),
             Effect::Cancel => state.jobs.drain(..).for_each(|job| job.abort()),
@@ -61,8 +61,12 @@ impl Driver {
     }
 
     fn start(self: &Arc<Self>, job: impl Future<Output = Input> + Send + 'static) -> tokio::task::AbortHandle {
-        let driver = self.clone();
-        tokio::spawn(async move { driver.tell(job.await) }).abort_handle()
+        let (driver, at_work) = (self.clone(), self.hold());
+        let report = async move {
+            driver.tell(job.await);
+            drop(at_work);
+        };
+        tokio::spawn(report).abort_handle()
     }
 
     /// Returns once the run holds a permit.
@@ -85,7 +89,7 @@ impl Driver {
     }
 
     /// The base's checks run before anything is spent the first time, and alongside the agent from then on.
-    async fn prepare(self: &Arc<Self>) -> Result<Option<Verdict>> {
+    pub(crate) async fn prepare(self: &Arc<Self>) -> Result<Option<Verdict>> {
         let (run, context) = (self.run(), self.context().await?);
         let (project, verifier) = (context.base_project(&run.order.base_branch).await?, &context.verifier);
         let setting = format!(

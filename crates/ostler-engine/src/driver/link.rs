@@ -2,20 +2,20 @@
 
 use std::sync::{Arc, Mutex};
 
-use ostler_core::run::Reason;
+use ostler_core::run::{Reason, Run};
 use ostler_core::supervisor::{Input, NEEDS_KEY};
-use ostler_protocol::{Empty, Frame, Monitor, Repo, Resume, WireCaps, WorkItem, WorkItemKind, WorkOrder, method};
+use ostler_protocol::{Empty, Frame, Inbound, Monitor, method};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::Driver;
 use crate::context::Context;
-use crate::{Result, builtin, lock};
+use crate::{Result, builtin, external, lock};
 
 /// A harness that talks faster than the store can write is made to wait.
 const LINES_BUFFERED: usize = 16;
 
-/// The harness's end: lines in, and lines out.
+/// The built-in harness's end: lines in, and lines out.
 pub(crate) struct Wire {
     pub from_supervisor: mpsc::UnboundedReceiver<String>,
     pub to_supervisor: mpsc::Sender<String>,
@@ -24,14 +24,28 @@ pub(crate) struct Wire {
 /// The supervisor's end. Dropping it closes the harness's input.
 pub(super) struct Link {
     to_harness: mpsc::UnboundedSender<String>,
-    shared: Arc<Shared>,
+    ears: Arc<Ears>,
 }
 
+/// What both directions of one conversation share.
 #[derive(Default)]
-struct Shared {
+pub(crate) struct Ears {
+    pub stopped: CancellationToken,
     monitor: Mutex<Monitor>,
-    order: Mutex<Option<WorkOrder>>,
-    stopped: CancellationToken,
+    /// The task, the repository's address and the test command.
+    particulars: Mutex<[String; 3]>,
+}
+
+impl Ears {
+    pub fn set_url(&self, url: String) {
+        lock(&self.particulars)[1] = url;
+    }
+
+    /// A line that breaks the protocol is reported, and gives nothing.
+    pub fn classify(&self, driver: &Arc<Driver>, context: &Context, line: &str) -> Option<Inbound> {
+        let heard = lock(&self.monitor).on_line(line);
+        heard.map_err(|violation| driver.tell(Input::Violation(ostler_core::text::tail(&context.redact(&violation.to_string()), 2000)))).ok()?
+    }
 }
 
 impl Link {
@@ -40,24 +54,22 @@ impl Link {
         let _ = self.to_harness.send(frame.to_line());
     }
 
-    pub fn send_order(&self) {
-        let order = lock(&self.shared.order).take();
-        self.send(&lock(&self.shared.monitor).request(method::START, order));
+    pub fn send_order(&self, run: &Run) {
+        let [task, url, test_command] = std::mem::take(&mut *lock(&self.ears.particulars));
+        self.send(&lock(&self.ears.monitor).request(method::START, run.work_order(task, url, test_command)));
     }
 
     pub fn stop(self, request: Option<&'static str>) {
-        request.into_iter().for_each(|request| self.send(&lock(&self.shared.monitor).request(request, Empty {})));
-        self.shared.stopped.cancel();
+        request.into_iter().for_each(|request| self.send(&lock(&self.ears.monitor).request(request, Empty {})));
+        self.ears.stopped.cancel();
     }
 }
 
 impl Driver {
     pub(super) fn spawn_harness(self: &Arc<Self>) -> Link {
-        let (to_harness, from_supervisor) = mpsc::unbounded_channel();
-        let (to_supervisor, lines) = mpsc::channel(LINES_BUFFERED);
-        let (link, driver) = (Link { to_harness, shared: Arc::default() }, self.clone());
-        link.send(&lock(&link.shared.monitor).initialize());
-        let conversation = self.clone().converse(link.shared.clone(), Wire { from_supervisor, to_supervisor }, lines);
+        let (to_harness, orders) = mpsc::unbounded_channel();
+        let (link, driver, at_work) = (Link { to_harness, ears: Arc::default() }, self.clone(), self.at_work.clone());
+        let conversation = self.clone().converse(link.ears.clone(), link.to_harness.downgrade(), orders);
         tokio::spawn(async move {
             // In a task of its own, so that even a panic ends in `Exited`.
             match tokio::spawn(conversation).await {
@@ -72,64 +84,60 @@ impl Driver {
             }
             driver.set_step(None);
             driver.tell(Input::Exited);
+            drop(at_work);
         });
         link
     }
 
-    async fn converse(
-        self: Arc<Self>,
-        shared: Arc<Shared>,
-        wire: Wire,
-        mut lines: mpsc::Receiver<String>,
-    ) -> Result<()> {
+    async fn converse(self: Arc<Self>, ears: Arc<Ears>, to_harness: mpsc::WeakUnboundedSender<String>, orders: mpsc::UnboundedReceiver<String>) -> Result<()> {
         let context = self.context().await?;
+        self.engine.ensure_space()?;
         self.salvage(&context).await?;
         if context.launch.accounts.is_some() && context.upstreams.is_empty() {
             self.interrupt(Reason::NeedsKey, NEEDS_KEY);
             return Ok(());
         }
-        match shared.stopped.run_until_cancelled(self.admit(&context)).await {
-            Some(Ok(())) => {}
-            Some(Err(problem)) => return Ok(self.interrupt(Reason::DailyCap, problem.in_full())),
-            None => return Ok(()),
+        let Some(admitted) = ears.stopped.run_until_cancelled(self.admit(&context)).await else { return Ok(()) };
+        if let Err(problem) = admitted {
+            self.interrupt(Reason::DailyCap, problem.in_full());
+            return Ok(());
         }
-        let order = self.work_order(&context).await?;
-        *lock(&shared.order) = Some(order);
-        let listen = async {
-            while let Some(line) = lines.recv().await {
-                let heard = lock(&shared.monitor).on_line(&line);
-                match heard {
-                    Ok(message) => message.into_iter().for_each(|message| self.tell(Input::Message(message))),
-                    Err(violation) => self.tell(Input::Violation(context.redact(&violation.to_string()))),
-                }
+        let order = self.run().order;
+        let checks = context.base_project(&order.base_branch).await?.checks;
+        let test_command = checks.iter().map(|check| &*check.run).collect::<Vec<_>>().join(" && ");
+        *lock(&ears.particulars) = [self.engine.store.task(&order.id)?, String::new(), test_command];
+
+        let greeting = lock(&ears.monitor).initialize(context.launch.agent.harness_command().is_none());
+        if ears.stopped.is_cancelled() || to_harness.upgrade().is_none_or(|line| line.send(greeting.to_line()).is_err()) {
+            return Ok(());
+        }
+        let work = async {
+            match context.launch.agent.harness_command() {
+                Some(command) => external::run(&self, &context, command, &ears, orders).await,
+                None => self.converse_in_memory(&context, &ears, orders).await,
             }
         };
-        tokio::join!(builtin::run(&self, &context, wire), listen).0
+        tokio::select! {
+            ended = work => ended,
+            () = self.watch_the_disk() => unreachable!("the watch never ends"),
+        }
     }
 
-    async fn work_order(&self, context: &Context) -> Result<WorkOrder> {
-        let run = self.run();
-        let (order, caps) = (&run.order, run.caps);
-        let checks = context.base_project(&order.base_branch).await?.checks;
-        let slug = context.launch.site.repo.worktree.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(WorkOrder {
-            unit_id: order.id.clone(),
-            work_item: WorkItem {
-                kind: WorkItemKind::RoadmapItem,
-                reference: format!("ostler:{}", order.id),
-                fingerprint: None,
-            },
-            tier: order.tier.on_the_wire(),
-            task: self.engine.store.task(&order.id)?,
-            repo: Repo { url: String::new(), slug, base_branch: order.base_branch.clone() },
-            branch: run.branch(),
-            test_cmd: checks.iter().map(|check| &*check.run).collect::<Vec<_>>().join(" && "),
-            caps: WireCaps {
-                usd: caps.usd.minus(run.spend.cost).usd(),
-                wall_clock_secs: caps.time_ms.saturating_sub(run.elapsed_ms).div_ceil(1000),
-                min_review_rounds: if order.quick { 1 } else { order.review_rounds },
-            },
-            resume: (run.elapsed_ms > 0 || run.oracle_frozen).then_some(Resume { oracle_frozen: run.oracle_frozen }),
-        })
+    async fn converse_in_memory(self: &Arc<Self>, context: &Arc<Context>, ears: &Ears, from_supervisor: mpsc::UnboundedReceiver<String>) -> Result<()> {
+        let (to_supervisor, mut lines) = mpsc::channel::<String>(LINES_BUFFERED);
+        let listen = async {
+            while let Some(line) = lines.recv().await {
+                ears.classify(self, context, &line).into_iter().for_each(|message| self.tell(Input::Message(message)));
+            }
+        };
+        self.feed(Input::Launched)?;
+        tokio::join!(builtin::run(self, context, Wire { from_supervisor, to_supervisor }), listen).0
+    }
+
+    async fn watch_the_disk(self: &Arc<Self>) {
+        loop {
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            self.pause_if_disk_is_full();
+        }
     }
 }

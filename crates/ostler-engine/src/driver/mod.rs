@@ -6,23 +6,28 @@ mod link;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ostler_core::run::Run;
+use ostler_core::run::{Reason, Run};
 use ostler_core::supervisor::{Command, Input};
-use ostler_gateway::{Budget, Limits, Upstream};
+use ostler_gateway::{Budget, Limits};
+use ostler_protocol::{Inbound, Metric, UnitEvent};
 use ostler_sandbox::allowed_environment;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-pub(crate) use self::link::Wire;
+pub(crate) use self::link::{Ears, Wire};
 use crate::admission::Permit;
 use crate::agent::AgentChoice;
 use crate::config::Config;
 use crate::context::Context;
+use crate::keys::Accounts;
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
 
 pub(crate) struct Driver {
     pub engine: Arc<Engine>,
     pub budget: Arc<Budget>,
+    pub salvaging: tokio::sync::Mutex<()>,
+    /// Each harness and each effect in flight holds a copy.
+    at_work: Arc<()>,
     state: Mutex<State>,
     context: Mutex<Option<Arc<Context>>>,
     /// What the run is doing now. Sending on it also announces any other change.
@@ -36,6 +41,8 @@ struct State {
     /// Admission, preparation and verification in flight.
     jobs: Vec<AbortHandle>,
     timer: Option<AbortHandle>,
+    /// The store refused a write. As after a crash, nothing counts until the run is taken up again.
+    lost_touch: Option<Problem>,
 }
 
 impl Engine {
@@ -49,7 +56,9 @@ impl Engine {
             engine: self.clone(),
             // Requests that a dead daemon left in flight are about to be charged.
             budget: Arc::new(Budget::new(limits(&run), run.spend.plus(run.reserved))),
-            state: Mutex::new(State { run, link: None, permit: None, jobs: Vec::new(), timer: None }),
+            state: Mutex::new(State { run, link: None, permit: None, jobs: Vec::new(), timer: None, lost_touch: None }),
+            salvaging: tokio::sync::Mutex::default(),
+            at_work: Arc::default(),
             context: Mutex::default(),
             step: watch::Sender::new(None),
         });
@@ -69,19 +78,36 @@ impl Driver {
     }
 
     pub fn view(&self) -> Result<RunView> {
-        let step = self.step.borrow().clone();
-        self.engine.view(self.run(), step)
+        let (step, lost_touch) = (self.step.borrow().clone(), lock(&self.state).lost_touch.clone());
+        let waits = lost_touch.map(|problem| format!("stopped until the store can be written again: {problem}"));
+        self.engine.view(self.run(), waits.or(step))
     }
 
     /// Nothing is performed unless it was committed first.
     pub fn feed(self: &Arc<Self>, input: Input) -> Result<()> {
-        let mut state = lock(&self.state);
-        let (mut run, now) = (state.run.clone(), now());
-        let actor = if matches!(input, Input::Command(_)) { "person" } else { "ostler" };
-        let step = run.handle(now, input)?;
-        if run != state.run || !step.events.is_empty() {
-            self.engine.store.commit(&run, &step, actor, now)?;
+        // On a full disk anything can fail, and that must not be put down to the agent or its work.
+        let is_bad_news = matches!(&input, Input::Verdict(_) | Input::Prepared(_) | Input::Message(Inbound::Result(_)) | Input::ExitStatus(_));
+        if is_bad_news || matches!(&input, Input::Interrupt(reason, _) if *reason != Reason::DiskFull) {
+            self.pause_if_disk_is_full();
         }
+        let mut state = lock(&self.state);
+        if let Some(problem) = state.lost_touch.clone().filter(|_| !matches!(input, Input::Restarted { .. })) {
+            return Err(problem);
+        }
+        let (mut run, now, is_command) = (state.run.clone(), now(), matches!(input, Input::Command { .. }));
+        let step = run.handle(now, input)?;
+        let commit = || self.engine.store.commit(&run, &step, if is_command { "person" } else { "ostler" }, now);
+        // Looking at the free space gives up the ballast, which may be room enough.
+        if (run != state.run || !step.events.is_empty()) && let Err(error) = commit().inspect_err(|_| drop(self.engine.ensure_space())).or_else(|_| commit()) {
+            let problem = Problem::from(error);
+            if !is_command {
+                state.lost_touch = Some(problem.clone());
+                state.link.take().into_iter().for_each(|link| link.stop(None));
+                state.jobs.drain(..).for_each(|job| job.abort());
+            }
+            return Err(problem);
+        }
+        state.lost_touch = None;
         state.run = run;
         step.effects.into_iter().for_each(|effect| self.perform(&mut state, effect));
         self.set_timer(&mut state, now);
@@ -100,6 +126,35 @@ impl Driver {
     pub fn tell(self: &Arc<Self>, input: Input) {
         if let Err(problem) = self.feed(input) {
             eprintln!("run {}: {problem}", self.run().order.id);
+        }
+    }
+
+    /// The store says that the run is under way, and nothing is working on it.
+    pub fn is_adrift(&self) -> bool {
+        let state = lock(&self.state);
+        let waits_at_gate = state.run.decision().is_some() && !state.run.has_started_harness() && state.run.reserved == Default::default();
+        !state.run.is_at_rest() && !waits_at_gate && Arc::strong_count(&self.at_work) == 1 && !self.budget.is_busy()
+    }
+
+    /// Keeps the run from looking adrift while the result is held.
+    pub fn hold(&self) -> Arc<()> {
+        self.at_work.clone()
+    }
+
+    pub fn restart(self: &Arc<Self>, needs_key: bool) -> Result<()> {
+        if self.is_adrift() { self.feed(Input::Restarted { needs_key }) } else { Ok(()) }
+    }
+
+    pub fn pause_if_disk_is_full(self: &Arc<Self>) {
+        if let Err(problem) = self.engine.ensure_space() {
+            let _ = self.feed(Input::Interrupt(Reason::DiskFull, problem.in_full()));
+        }
+    }
+
+    /// Tells the supervisor that the harness is not silent.
+    pub fn keep_alive(self: &Arc<Self>) {
+        if self.run().has_started_harness() {
+            self.tell(Input::Message(Inbound::Event(UnitEvent::Metric(Metric::default()))));
         }
     }
 
@@ -143,6 +198,7 @@ impl Driver {
         launch.fallback.take_if(|fallback| *fallback == agent);
         launch.agent = agent;
         self.engine.store.set_launch(&id, &serde_json::to_string(&launch)?)?;
+        *lock(&self.context) = None;
         self.feed(Input::HandedTo(launch.agent.name))
     }
 
@@ -188,14 +244,15 @@ impl Driver {
         if is_known && !is_resume || matches!(command, Command::Halt | Command::Abandon) {
             return Ok(());
         }
-        let accounts = Upstream::digest(&caller.upstreams()?);
+        let accounts = Accounts::of(&caller)?;
         let lacks_keys = launch.accounts.is_some() && accounts.is_none();
         if is_resume {
             if lacks_keys && !is_known {
-                return Err(Problem::usage(format!("run {id} needs its API key, and none is set"))
-                    .hint("Export the ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY that it began with, and resume again."));
+                let variables = launch.accounts.map(|accounts| accounts.key_variables.join(" and ")).unwrap_or_default();
+                return Err(Problem::usage(format!("run {id} needs its API key")).hint(format!("Export {variables}, and resume again.")));
             }
             Config::load(&launch.site.config_file)?;
+            self.engine.ensure_space()?;
             launch.site.environment = allowed_environment(&caller.environment, &[]);
             launch.accounts = accounts.or(launch.accounts);
             self.engine.store.set_launch(id, &serde_json::to_string(&launch)?)?;

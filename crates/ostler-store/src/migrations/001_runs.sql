@@ -13,6 +13,7 @@ CREATE INDEX runs_under_way ON runs (number) WHERE NOT at_rest;
 -- Apart from `runs`, which is rewritten at every step, because a task can be megabytes long.
 CREATE TABLE intents (
     run    TEXT PRIMARY KEY REFERENCES runs (id),
+    request TEXT UNIQUE,
     launch TEXT NOT NULL,
     task   TEXT NOT NULL
 ) STRICT;

@@ -56,6 +56,10 @@ pub(crate) struct Composition {
 }
 
 impl Rules<'_> {
+    pub fn holds_no_tests(&self, path: &Path) -> bool {
+        self.role(path) == Role::Code
+    }
+
     fn role(&self, path: &Path) -> Role {
         let has_lint = self.project.checks.iter().any(|check| check.is_lint());
         match extension(path) {

@@ -30,6 +30,13 @@ pub(crate) enum Alarm {
     KeyRefused(String),
 }
 
+impl Alarm {
+    pub fn words(&self) -> &str {
+        let (Self::RateLimited { detail, .. } | Self::KeyRefused(detail)) = self;
+        detail
+    }
+}
+
 pub(crate) struct Session {
     id: String,
     driver: Arc<Driver>,
