@@ -73,12 +73,19 @@ impl Fake {
             let frame = self.frames.recv().ok()?;
             let (id, params) = (frame.id.unwrap_or_default(), frame.params.clone().unwrap_or_default());
             match frame.method.as_deref() {
-                Some(method::INITIALIZE) if self.mode == Mode::AnyVersion || params["protocol_version"].as_str().is_some_and(compatible) => {
+                Some(method::INITIALIZE)
+                    if self.mode == Mode::AnyVersion || params["protocol_version"].as_str().is_some_and(compatible) =>
+                {
                     let can = json!({"isolation": "host", "metering": "usd", "gates": ["oracle"], "delivery": "bundle", "resume": true, "halt": true});
                     let harness = json!({"name": "fake", "version": env!("CARGO_PKG_VERSION")});
-                    send(Frame::reply(id, json!({"protocol_version": VERSION, "harness": harness, "capabilities": can})));
+                    send(Frame::reply(
+                        id,
+                        json!({"protocol_version": VERSION, "harness": harness, "capabilities": can}),
+                    ));
                 }
-                Some(method::INITIALIZE) => send(Frame::refusal(id, RpcError::UNSUPPORTED_VERSION, "unsupported version")),
+                Some(method::INITIALIZE) => {
+                    send(Frame::refusal(id, RpcError::UNSUPPORTED_VERSION, "unsupported version"))
+                }
                 Some(method::START) => match serde_json::from_value(params) {
                     Ok(order) => {
                         send(Frame::reply(id, Empty {}));
@@ -123,12 +130,17 @@ impl Fake {
             _ => {}
         }
         if !order.resume.is_some_and(|resume| resume.oracle_frozen) && !self.freeze(order)? {
-            return self.finish(json!({"outcome": "failed", "failure": {"scope": "agent", "detail": "the tests were rejected"}}));
+            return self.finish(
+                json!({"outcome": "failed", "failure": {"scope": "agent", "detail": "the tests were rejected"}}),
+            );
         }
         let (mut head, mut round) = (String::new(), 0);
         while round < order.caps.min_review_rounds.max(if self.mode == Mode::Blockers { 2 } else { 1 }) {
             round += 1;
-            let built = Command::new("sh").args(["-c", BUILD, "build", &order.repo.url, &order.branch]).stderr(Stdio::inherit()).output();
+            let built = Command::new("sh")
+                .args(["-c", BUILD, "build", &order.repo.url, &order.branch])
+                .stderr(Stdio::inherit())
+                .output();
             head = String::from_utf8_lossy(&built.ok()?.stdout).trim().into();
             if self.mode != Mode::SilentMetering {
                 event(json!({"type": "metric", "tokens_in": 0, "tokens_out": 0, "cost_usd": 0.0, "elapsed_ms": 1}));
@@ -137,11 +149,16 @@ impl Fake {
             self.observe(json!({"kind": "checks_passed"}))?;
             let blockers = u32::from(self.mode == Mode::Blockers && round == 1);
             if blockers > 0 {
-                event(json!({"type": "finding", "round": round, "severity": "blocker", "title": "A scripted blocker", "resolved": false}));
+                event(
+                    json!({"type": "finding", "round": round, "severity": "blocker", "title": "A scripted blocker", "resolved": false}),
+                );
             }
             self.observe(json!({"kind": "review_finished", "round": round, "unresolved_blockers": blockers, "checks_green": true}))?;
         }
-        let (delivery, test) = (json!({"kind": "bundle", "bundle_path": "work.bundle"}), json!({"command": order.test_cmd, "exit_code": 0}));
+        let (delivery, test) = (
+            json!({"kind": "bundle", "bundle_path": "work.bundle"}),
+            json!({"command": order.test_cmd, "exit_code": 0}),
+        );
         self.finish(json!({"outcome": "pr_open", "evidence": {"branch": order.branch, "head_sha": head, "delivery": delivery, "test": test}}))
     }
 
@@ -151,7 +168,11 @@ impl Fake {
         if order.tier == WireTier::T1 || self.mode == Mode::GateSkipped {
             return Some(true);
         }
-        send(Frame::request(1, method::GATE, json!({"gate": "oracle", "test_files": [], "hash": "none", "summary": "The base's tests"})));
+        send(Frame::request(
+            1,
+            method::GATE,
+            json!({"gate": "oracle", "test_files": [], "hash": "none", "summary": "The base's tests"}),
+        ));
         loop {
             if let Some(reply) = self.obey(self.frames.recv().ok()?)? {
                 return Some(reply["approved"] == true || self.mode == Mode::RejectionIgnored);
@@ -161,6 +182,7 @@ impl Fake {
 
     fn finish(&self, result: Value) -> Option<()> {
         send(Frame::notification(method::RESULT, result));
-        (self.mode == Mode::MessageAfterResult).then(|| event(json!({"type": "log", "stream": "agent", "line": "one more thing"})))
+        (self.mode == Mode::MessageAfterResult)
+            .then(|| event(json!({"type": "log", "stream": "agent", "line": "one more thing"})))
     }
 }

@@ -6,7 +6,9 @@ use std::time::Duration;
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::{Caps, Order, Reason, Run, Tier};
 use ostler_core::supervisor::{Command, Effect, Input};
-use ostler_protocol::{Empty, Frame, Gate, Hello, Inbound, Initialize, Monitor, Request, RpcError, UnitOutcome, Violation, method};
+use ostler_protocol::{
+    Empty, Frame, Gate, Hello, Inbound, Initialize, Monitor, Request, RpcError, UnitOutcome, Violation, method,
+};
 use ostler_sandbox::Lines;
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
@@ -70,15 +72,23 @@ impl Peer {
         let failed = |error: &dyn std::error::Error| format!("it could not be started: {error}");
         let folder = tempfile::tempdir().map_err(|error| failed(&error))?;
         let (repo, desk) = (folder.path().join("repo"), folder.path().join("desk"));
-        let lay_out = || [&repo, &desk].into_iter().try_for_each(std::fs::create_dir).and_then(|()| std::fs::write(repo.join("README.md"), "A project.\n"));
+        let lay_out = || {
+            [&repo, &desk]
+                .into_iter()
+                .try_for_each(std::fs::create_dir)
+                .and_then(|()| std::fs::write(repo.join("README.md"), "A project.\n"))
+        };
         lay_out().map_err(|error| failed(&error))?;
         ostler_git::create_repository(&repo, "Start").await.map_err(|error| failed(&error))?;
         // It starts in an empty folder, so files that the command names are found from here first.
-        let locate = |word: &String| std::path::absolute(word).ok().filter(|file| file.is_file()).unwrap_or_else(|| word.into());
+        let locate =
+            |word: &String| std::path::absolute(word).ok().filter(|file| file.is_file()).unwrap_or_else(|| word.into());
         let (program, arguments) = command.split_first().ok_or("no command was given")?;
-        let mut process = tokio::process::Command::new(if program.contains('/') { locate(program) } else { program.into() });
+        let mut process =
+            tokio::process::Command::new(if program.contains('/') { locate(program) } else { program.into() });
         process.args(arguments.iter().map(locate)).current_dir(desk).envs(ostler_git::Identity::default().variables());
-        let spawned = process.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn();
+        let spawned =
+            process.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn();
         let mut child = spawned.map_err(|error| failed(&error))?;
         let stdout = Lines::new(child.stdout.take().ok_or("it has no output")?);
         Ok(Self { stdin: child.stdin.take(), child, stdout, monitor: Monitor::default(), patience, folder })
@@ -109,9 +119,15 @@ impl Peer {
     /// False if the case does not apply.
     async fn play(mut self, case: Case) -> Finding<bool> {
         if case == Case::VersionRefused {
-            self.send(Frame::request(1, method::INITIALIZE, Initialize { protocol_version: "99.0".into(), extensions: Vec::new() })).await;
+            self.send(Frame::request(
+                1,
+                method::INITIALIZE,
+                Initialize { protocol_version: "99.0".into(), extensions: Vec::new() },
+            ))
+            .await;
             let reply = self.line().await?.and_then(|line| serde_json::from_str::<Frame>(&line).ok());
-            let is_refusal = reply.and_then(|reply| reply.error).is_some_and(|error| error.code == RpcError::UNSUPPORTED_VERSION);
+            let is_refusal =
+                reply.and_then(|reply| reply.error).is_some_and(|error| error.code == RpcError::UNSUPPORTED_VERSION);
             return is_refusal.then_some(true).ok_or("it did not answer with error -32001".into());
         }
         let initialize = self.monitor.initialize(false);
@@ -130,11 +146,15 @@ impl Peer {
     }
 
     async fn supervise(&mut self, case: Case, tier: Tier, hello: Hello) -> Finding {
-        let order = Order { id: "check".into(), base_branch: "main".into(), tier, review_rounds: 1, ..Order::default() };
+        let order =
+            Order { id: "check".into(), base_branch: "main".into(), tier, review_rounds: 1, ..Order::default() };
         let mut run = Run::new(order, Caps { attempts: 100, ..Caps::default() });
         run.oracle_frozen = case == Case::Resume;
-        let interrupt = [(Case::Halt, method::HALT), (Case::Abandon, method::ABANDON)].into_iter().find(|(named, _)| *named == case);
-        let (mut inputs, mut may_reject) = (vec![Input::Admitted, Input::Launched, Input::Message(Inbound::Hello(hello))], case == Case::GateRejected);
+        let interrupt = [(Case::Halt, method::HALT), (Case::Abandon, method::ABANDON)]
+            .into_iter()
+            .find(|(named, _)| *named == case);
+        let (mut inputs, mut may_reject) =
+            (vec![Input::Admitted, Input::Launched, Input::Message(Inbound::Hello(hello))], case == Case::GateRejected);
         let mut outcome = None;
         while outcome.is_none() {
             if inputs.is_empty() {
@@ -147,7 +167,10 @@ impl Peer {
                     outcome = Some(result.outcome);
                 }
                 inputs.push(Input::Message(message));
-                inputs.extend(is_gate.then(|| if std::mem::take(&mut may_reject) { Command::Reject { note: None } } else { Command::Approve }.into()));
+                inputs.extend(is_gate.then(|| {
+                    if std::mem::take(&mut may_reject) { Command::Reject { note: None } } else { Command::Approve }
+                        .into()
+                }));
             }
             for input in std::mem::take(&mut inputs) {
                 for effect in run.handle(0, input).map(|step| step.effects).unwrap_or_default() {
@@ -160,7 +183,9 @@ impl Peer {
             }
             if run.is_stopping() {
                 let _ = run.handle(0, Input::Exited);
-                let gave_up = run.phase == Phase::Failed && outcome == Some(UnitOutcome::Failed) && run.reason != Some(Reason::ProtocolViolation);
+                let gave_up = run.phase == Phase::Failed
+                    && outcome == Some(UnitOutcome::Failed)
+                    && run.reason != Some(Reason::ProtocolViolation);
                 if !(gave_up && case == Case::GateRejected && !may_reject) {
                     return Err(run.detail.unwrap_or_default());
                 }

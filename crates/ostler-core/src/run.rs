@@ -102,8 +102,19 @@ impl Reason {
         use Reason::*;
         matches!(
             self,
-            UsdCap | TokenCap | TimeCap | DailyCap | Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull
-                | ReviewMissing | MergeConflict | PublishFailed
+            UsdCap
+                | TokenCap
+                | TimeCap
+                | DailyCap
+                | Stalled
+                | HarnessLost
+                | AgentKilled
+                | ProviderFailed
+                | NeedsKey
+                | DiskFull
+                | ReviewMissing
+                | MergeConflict
+                | PublishFailed
         )
     }
 
@@ -305,7 +316,11 @@ impl Run {
         let slug = order.repo.trim_end_matches("/.git").rsplit('/').next().unwrap_or_default().into();
         WorkOrder {
             unit_id: order.id.clone(),
-            work_item: WorkItem { kind: WorkItemKind::RoadmapItem, reference: format!("ostler:{}", order.id), fingerprint: None },
+            work_item: WorkItem {
+                kind: WorkItemKind::RoadmapItem,
+                reference: format!("ostler:{}", order.id),
+                fingerprint: None,
+            },
             // A quick run's tests need no approval.
             tier: if order.quick { WireTier::T1 } else { order.tier.on_the_wire() },
             task,

@@ -140,7 +140,10 @@ impl Available<'_> {
     }
 
     pub fn harness(&self, name: &str) -> Result<AgentChoice> {
-        let unknown = || Problem::usage(format!("there is no harness called `{name}`")).hint(format!("Add [harnesses.{name}] with a `command` to config.toml."));
+        let unknown = || {
+            Problem::usage(format!("there is no harness called `{name}`"))
+                .hint(format!("Add [harnesses.{name}] with a `command` to config.toml."))
+        };
         let command = self.config.harnesses.get(name).ok_or_else(unknown)?.command.clone();
         Ok(AgentChoice { name: name.into(), model: None, kind: AgentKind::Harness(command) })
     }

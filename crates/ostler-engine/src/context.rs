@@ -92,16 +92,33 @@ impl Engine {
         Ok(support)
     }
 
-    fn sandbox(&self, environment: &Environment, repository: &Path, config_file: &Path, config: &Config, bubblewrap: Option<Support>) -> Sandbox {
+    fn sandbox(
+        &self,
+        environment: &Environment,
+        repository: &Path,
+        config_file: &Path,
+        config: &Config,
+        bubblewrap: Option<Support>,
+    ) -> Sandbox {
         let home = environment.get("HOME").map(PathBuf::from).unwrap_or_default();
         let expand = |path: &PathBuf| path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest));
-        let (private, readable) = (&[self.home.clone(), config_file.into()], &config.sandbox.read.iter().map(expand).collect::<Vec<_>>());
-        Sandbox::new(&Host { init: &self.program, environment, repository, private, readable, limits: config.sandbox.limits() }, bubblewrap)
+        let (private, readable) =
+            (&[self.home.clone(), config_file.into()], &config.sandbox.read.iter().map(expand).collect::<Vec<_>>());
+        Sandbox::new(
+            &Host { init: &self.program, environment, repository, private, readable, limits: config.sandbox.limits() },
+            bubblewrap,
+        )
     }
 
     /// For work that involves no repository.
     pub(crate) fn sandbox_for(&self, caller: &Caller, config: &Config, bubblewrap: Option<Support>) -> Sandbox {
-        self.sandbox(&allowed_environment(&caller.environment, &config.sandbox.env), &self.home, &caller.config_file, config, bubblewrap)
+        self.sandbox(
+            &allowed_environment(&caller.environment, &config.sandbox.env),
+            &self.home,
+            &caller.config_file,
+            config,
+            bubblewrap,
+        )
     }
 
     /// `caller` supplies the secrets to redact, and the variables that the user lets through.

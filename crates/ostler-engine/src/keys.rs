@@ -30,9 +30,13 @@ impl Accounts {
     pub fn of(caller: &Caller) -> Result<Option<Self>> {
         let is_set = |name: &&str| caller.environment.get(*name).is_some_and(|value| !value.trim().is_empty());
         let mut routes = caller.environment.clone();
-        routes.retain(|name, _| Provider::ALL.iter().any(|provider| provider.url_variable() == name) || name.to_uppercase().ends_with("_PROXY"));
+        routes.retain(|name, _| {
+            Provider::ALL.iter().any(|provider| provider.url_variable() == name)
+                || name.to_uppercase().ends_with("_PROXY")
+        });
         let routes = Some(routes).filter(|routes| routes.values().all(|value| !value.contains(['@', '?'])));
-        let key_variables = Provider::ALL.map(Provider::key_variable).into_iter().filter(is_set).map(Into::into).collect();
+        let key_variables =
+            Provider::ALL.map(Provider::key_variable).into_iter().filter(is_set).map(Into::into).collect();
         Ok(Upstream::digest(&caller.upstreams()?).map(|digest| Self { digest, key_variables, routes }))
     }
 }
@@ -45,12 +49,17 @@ impl Launch {
         if !accounts.key_variables.is_empty() {
             let mut shell = tokio::process::Command::new("/bin/sh");
             shell.arg("-c").arg(Config::load(&self.site.config_file).ok()?.key_command?).envs(&self.site.environment);
-            let output = tokio::time::timeout(KEY_COMMAND_WAIT, shell.stdin(Stdio::null()).kill_on_drop(true).output()).await.ok()?.ok()?;
+            let output = tokio::time::timeout(KEY_COMMAND_WAIT, shell.stdin(Stdio::null()).kill_on_drop(true).output())
+                .await
+                .ok()?
+                .ok()?;
             let printed = String::from_utf8(output.stdout).ok().filter(|_| output.status.success())?;
             for variable in &accounts.key_variables {
                 let named = printed.lines().find_map(|line| line.strip_prefix(variable)?.strip_prefix('='));
                 // A bare key must not go to a provider that it may not be for.
-                let bare = Some(printed.trim()).filter(|key| accounts.key_variables.len() == 1 && !key.contains(['\n', ' ']) && !key.contains("_KEY="));
+                let bare = Some(printed.trim()).filter(|key| {
+                    accounts.key_variables.len() == 1 && !key.contains(['\n', ' ']) && !key.contains("_KEY=")
+                });
                 environment.insert(variable.clone(), named.or(bare).filter(|key| !key.is_empty())?.into());
             }
         }

@@ -39,14 +39,14 @@ pub use cost::{CostLine, CostReport};
 pub use doctor::{Diagnosis, Health};
 pub use edits::TestFiles;
 pub use external::HarnessState;
-pub use runs::CommandRequest;
-pub use space::SpaceReport;
 pub use log::{Cursor, LogEntry, LogPage};
 pub use login::Login;
 use ostler_core::Millis;
 use ostler_sandbox::Support;
 use ostler_store::Store;
 pub use problem::{Problem, ProblemKind};
+pub use runs::CommandRequest;
+pub use space::SpaceReport;
 pub use submit::{RunRequest, TASK_BYTES_MAX};
 pub use view::{Failure, Question, RunView};
 
@@ -74,7 +74,8 @@ impl Engine {
         let (home, program) = (home.canonicalize()?, program.into());
         let store = Store::open(&home.join("ostler.db"))?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
-        let engine = Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps, creating });
+        let engine =
+            Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps, creating });
         engine.reconcile().await?;
         tokio::spawn(engine.clone().keep_house());
         Ok(engine)

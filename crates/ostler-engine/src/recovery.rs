@@ -22,8 +22,11 @@ const FIRST_SWEEP_AFTER: Duration = Duration::from_secs(60);
 /// A new folder for sandboxes' private files. Those of earlier daemons are removed in the background.
 pub(crate) fn fresh_scratch(home: &Path) -> Result<PathBuf> {
     let parent = home.join("scratch");
-    let stale: Vec<PathBuf> = std::fs::read_dir(&parent).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    tokio::task::spawn_blocking(move || stale.iter().filter(|folder| ostler_sandbox::remove_tree(folder).is_err()).count());
+    let stale: Vec<PathBuf> =
+        std::fs::read_dir(&parent).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    tokio::task::spawn_blocking(move || {
+        stale.iter().filter(|folder| ostler_sandbox::remove_tree(folder).is_err()).count()
+    });
     Ok(parent.join(now().to_string()))
 }
 
@@ -74,10 +77,16 @@ impl Engine {
 
     /// Halts every run that is at work, and gives their ids once their work is saved.
     pub async fn halt_all(self: &Arc<Self>) -> Result<Vec<String>> {
-        let drivers: Vec<Arc<Driver>> = self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
-        let halted = drivers.iter().filter(|driver| !driver.run().is_settled() && driver.feed(Command::Halt.into()).is_ok());
+        let drivers: Vec<Arc<Driver>> =
+            self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
+        let halted =
+            drivers.iter().filter(|driver| !driver.run().is_settled() && driver.feed(Command::Halt.into()).is_ok());
         let halted = halted.map(|driver| driver.run().order.id).collect();
-        let _ = tokio::time::timeout(SHUTDOWN_WAIT, futures_util::future::join_all(drivers.iter().map(|driver| driver.settled()))).await;
+        let _ = tokio::time::timeout(
+            SHUTDOWN_WAIT,
+            futures_util::future::join_all(drivers.iter().map(|driver| driver.settled())),
+        )
+        .await;
         Ok(halted)
     }
 }
@@ -97,7 +106,8 @@ impl Driver {
     async fn save_claimed(self: &Arc<Self>, context: &Context) -> Result<()> {
         let run = self.run();
         let Some(checkout) = context.verifier.mirror.reclaim(&run.order.id).await? else { return Ok(()) };
-        let desk = Desk::exists(context, &run.order.id).then(|| Desk::open(context, &run.order.id, &checkout)).transpose()?;
+        let desk =
+            Desk::exists(context, &run.order.id).then(|| Desk::open(context, &run.order.id, &checkout)).transpose()?;
         let save = match &desk {
             Some(desk) => desk.save(&run, None).await?,
             None => Saver { context, run: &run, checkout: &checkout }.save(None).await?.0,

@@ -68,15 +68,20 @@ impl Engine {
     }
 
     pub async fn command(self: &Arc<Self>, id: &str, request: CommandRequest) -> Result<RunView> {
-        let (driver, CommandRequest { id: command_id, caller, mut command, agent, edited_tests }) = (self.driver(id)?, request);
+        let (driver, CommandRequest { id: command_id, caller, mut command, agent, edited_tests }) =
+            (self.driver(id)?, request);
         if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
             return driver.view();
         }
         let (agent, harness) = (&agent, self.launch(id)?.agent.harness_command().map(str::to_owned));
         match &command {
-            Command::ApproveEdited { .. } => return Err(Problem::usage("edited tests come as `edited_tests` on an approval")),
+            Command::ApproveEdited { .. } => {
+                return Err(Problem::usage("edited tests come as `edited_tests` on an approval"));
+            }
             Command::Approve if !edited_tests.is_empty() => command = driver.approval_with(edited_tests).await?,
-            Command::Steer { .. } if harness.is_some() => return Err(Problem::refused("a third-party harness cannot be steered")),
+            Command::Steer { .. } if harness.is_some() => {
+                return Err(Problem::refused("a third-party harness cannot be steered"));
+            }
             _ => {}
         }
         if let Command::Steer { message } = &command {
@@ -105,10 +110,12 @@ impl Engine {
             })?;
         }
         // A harness that cannot resume leaves the run paused, and not failed.
-        if let (Command::Resume { .. }, Some(harness)) = (&command, harness.filter(|_| *agent == AgentRequest::default()))
+        if let (Command::Resume { .. }, Some(harness)) =
+            (&command, harness.filter(|_| *agent == AgentRequest::default()))
             && !self.probe(&driver.context().await?.verifier.sandbox, &harness).await?.capabilities.resume
         {
-            return Err(Problem::refused("this run's harness cannot resume").hint(format!("`ostler resume {id} --agent NAME` hands the work to an agent.")));
+            return Err(Problem::refused("this run's harness cannot resume")
+                .hint(format!("`ostler resume {id} --agent NAME` hands the work to an agent.")));
         }
         driver.feed(Input::Command { id: command_id, command })?;
         driver.view()

@@ -35,7 +35,8 @@ impl Engine {
     pub(crate) fn lay_ballast(&self) {
         let ballast = self.home.join("ballast");
         if !ballast.exists() && self.free_bytes() > 2 * FREE_BYTES_MIN {
-            let _ = fs::File::create(ballast).map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, BALLAST_BYTES));
+            let _ = fs::File::create(ballast)
+                .map(|file| rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, BALLAST_BYTES));
         }
     }
 
@@ -49,7 +50,8 @@ impl Engine {
             return Ok(());
         }
         let _ = fs::remove_file(self.home.join("ballast"));
-        Err(Problem::refused(format!("the disk that holds {} is full", self.home.display())).hint("Free some space; `ostler gc` may help."))
+        Err(Problem::refused(format!("the disk that holds {} is full", self.home.display()))
+            .hint("Free some space; `ostler gc` may help."))
     }
 
     /// Frees idle checkouts and old caches. Records, diffs and saved work stay.
@@ -77,10 +79,16 @@ impl Engine {
             let is_idle = self.store.runs_under_way()?.is_empty();
             for cache in ["setup", "results"].iter().filter(|_| is_idle).flat_map(|kind| children(&root.join(kind))) {
                 let _turn = self.shared.turn_at(cache.clone()).await;
-                if cache.symlink_metadata().and_then(|found| found.modified()).is_ok_and(|used| used < now - caches_after) {
+                if cache
+                    .symlink_metadata()
+                    .and_then(|found| found.modified())
+                    .is_ok_and(|used| used < now - caches_after)
+                {
                     // Its index goes first, so that what is left of it is never used.
                     let _ = fs::remove_file(cache.join("layers.json"));
-                    tokio::task::spawn_blocking(move || fs::remove_file(&cache).or_else(|_| remove_tree(&cache))).await.map_err(Problem::internal)??;
+                    tokio::task::spawn_blocking(move || fs::remove_file(&cache).or_else(|_| remove_tree(&cache)))
+                        .await
+                        .map_err(Problem::internal)??;
                 }
             }
         }
@@ -89,7 +97,11 @@ impl Engine {
 
     async fn used_bytes(&self) -> Result<u64> {
         let files = walkdir::WalkDir::new(&self.home).into_iter().flatten();
-        tokio::task::spawn_blocking(|| files.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()).await.map_err(Problem::internal)
+        tokio::task::spawn_blocking(|| {
+            files.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
+        })
+        .await
+        .map_err(Problem::internal)
     }
 }
 

@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentKind, AgentRequest, Available};
 use crate::config::{self, Config};
-use crate::keys::Accounts;
 use crate::context::{Context, Launch, Site};
+use crate::keys::Accounts;
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
 
 /// Far more than any model's context holds.
@@ -71,11 +71,15 @@ impl Engine {
         let (verifier, mut upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
         let available =
             Available { home: &self.home, config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams };
-        let agent = request.harness.as_deref().map_or_else(|| available.choose(&request.agent), |name| available.harness(name))?;
+        let agent = request
+            .harness
+            .as_deref()
+            .map_or_else(|| available.choose(&request.agent), |name| available.harness(name))?;
         if let Some(command) = agent.harness_command() {
             let hello = self.probe(&verifier.sandbox, command).await?;
             let gated = request.tier != Tier::Auto && !request.quick;
-            ostler_core::supervisor::ineligible(&hello.capabilities, gated).map_or(Ok(()), |why| Err(Problem::refused(why)))?;
+            ostler_core::supervisor::ineligible(&hello.capabilities, gated)
+                .map_or(Ok(()), |why| Err(Problem::refused(why)))?;
         }
         let fallback = request
             .fallback
@@ -117,10 +121,19 @@ impl Engine {
         };
         let directory = caller.directory.canonicalize()?;
         let subfolder = directory.strip_prefix(&site.repo.worktree).unwrap_or(Path::new("")).into();
-        let launch = Launch { site, agent, fallback, subfolder, accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()) };
+        let launch = Launch {
+            site,
+            agent,
+            fallback,
+            subfolder,
+            accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
+        };
         // Until the run has been set going, it must not be taken for one that is adrift.
         let _creating = self.creating.read().await;
-        let id = self.create(Run::new(order, caps), &Intent { request: request.id, task: request.task, launch: serde_json::to_string(&launch)? })?;
+        let id = self.create(
+            Run::new(order, caps),
+            &Intent { request: request.id, task: request.task, launch: serde_json::to_string(&launch)? },
+        )?;
         lock(&self.callers).insert(id.clone(), request.caller);
 
         let driver = self.driver(&id)?;

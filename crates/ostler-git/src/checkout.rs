@@ -69,7 +69,8 @@ impl Mirror {
 
     /// The checkout that `owner` claimed and never released, exactly as it was left.
     pub async fn reclaim(&self, owner: &str) -> Result<Option<Checkout>> {
-        let Some(slot) = slots(&self.root).find(|slot| fs::read_to_string(slot.join("owner")).is_ok_and(|found| found == owner))
+        let Some(slot) =
+            slots(&self.root).find(|slot| fs::read_to_string(slot.join("owner")).is_ok_and(|found| found == owner))
         else {
             return Ok(None);
         };
@@ -236,8 +237,11 @@ impl Mirror {
     pub async fn empty_idle_checkouts(root: &Path, cutoff: SystemTime) -> Result<()> {
         let mirror = Self { root: root.into(), object_format: String::new() };
         for slot in slots(root).collect::<Vec<_>>() {
-            let is_recent = fs::metadata(slot.join("handed-out")).and_then(|found| found.modified()).is_ok_and(|used| used > cutoff);
-            if !is_recent && let Some(checkout) = mirror.try_lease(slot)?.filter(|checkout| checkout.owner().is_none()) {
+            let is_recent = fs::metadata(slot.join("handed-out"))
+                .and_then(|found| found.modified())
+                .is_ok_and(|used| used > cutoff);
+            if !is_recent && let Some(checkout) = mirror.try_lease(slot)?.filter(|checkout| checkout.owner().is_none())
+            {
                 checkout.wipe().await?;
             }
         }

@@ -33,10 +33,12 @@ pub fn schema() -> serde_json::Value {
         method::CHECK: {"result": generator.subschema_for::<Checked>()},
     });
     let mut schema = generator.into_root_schema_for::<Frame>().to_value();
-    let by_method = methods.as_object().into_iter().flatten().filter(|(_, parts)| !parts["params"].is_null()).map(|(name, parts)| {
-        let condition = serde_json::json!({"properties": {"method": {"const": name}}, "required": ["method"]});
-        serde_json::json!({"if": condition, "then": {"properties": {"params": parts["params"]}}})
-    });
+    let by_method = methods.as_object().into_iter().flatten().filter(|(_, parts)| !parts["params"].is_null()).map(
+        |(name, parts)| {
+            let condition = serde_json::json!({"properties": {"method": {"const": name}}, "required": ["method"]});
+            serde_json::json!({"if": condition, "then": {"properties": {"params": parts["params"]}}})
+        },
+    );
     schema["allOf"] = by_method.collect();
     schema["title"] = format!("Harness protocol {VERSION}").into();
     schema["x-methods"] = methods;

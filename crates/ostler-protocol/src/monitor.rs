@@ -219,16 +219,26 @@ mod tests {
 
     #[test]
     fn a_damaged_line_is_read_or_refused_and_never_taken_for_a_delivery() {
-        let line = Frame::notification(method::RESULT, json!({"outcome": "failed", "failure": {"scope": "agent", "detail": "é"}})).to_line();
+        let line = Frame::notification(
+            method::RESULT,
+            json!({"outcome": "failed", "failure": {"scope": "agent", "detail": "é"}}),
+        )
+        .to_line();
         let mut refused = 0;
         for seed in 0..5000 {
             let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), line.clone().into_bytes());
             for _ in 0..random.usize(1..4) {
                 let place = random.usize(..bytes.len());
-                if random.bool() { bytes[place] = random.u8(..) } else { bytes.remove(place); }
+                if random.bool() {
+                    bytes[place] = random.u8(..)
+                } else {
+                    bytes.remove(place);
+                }
             }
             match greeted().on_line(&String::from_utf8_lossy(&bytes)) {
-                Ok(Some(Inbound::Result(result))) => assert!(result.outcome == UnitOutcome::Failed && result.failure.is_some()),
+                Ok(Some(Inbound::Result(result))) => {
+                    assert!(result.outcome == UnitOutcome::Failed && result.failure.is_some())
+                }
                 Ok(other) => panic!("seed {seed}: {other:?}"),
                 Err(_) => refused += 1,
             }

@@ -28,12 +28,20 @@ pub(crate) struct Options {
 impl Options {
     pub fn of(job: &Job<'_>, sandbox: &Sandbox) -> Self {
         let isolated = sandbox.is_isolated();
-        Self { relay: isolated && job.gateway.is_some(), merge_output: job.merge_output, limits: isolated.then_some(sandbox.limits) }
+        Self {
+            relay: isolated && job.gateway.is_some(),
+            merge_output: job.merge_output,
+            limits: isolated.then_some(sandbox.limits),
+        }
     }
 
     pub fn to_arguments(&self) -> Vec<String> {
-        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output")].into_iter().filter_map(|(set, flag)| set.then_some(flag.into()));
-        let limits = self.limits.map(|limits| format!("--limits={},{},{}", limits.memory_mib, limits.processes, limits.disk_mib));
+        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output")]
+            .into_iter()
+            .filter_map(|(set, flag)| set.then_some(flag.into()));
+        let limits = self
+            .limits
+            .map(|limits| format!("--limits={},{},{}", limits.memory_mib, limits.processes, limits.disk_mib));
         flags.chain(limits).chain(["--".into()]).collect()
     }
 
@@ -41,7 +49,8 @@ impl Options {
         let flags: Vec<OsString> = arguments.take_while(|argument| argument != "--").collect();
         let has = |flag: &str| flags.iter().any(|given| given == flag);
         let limits = flags.iter().find_map(|flag| {
-            let mut numbers = flag.to_str()?.strip_prefix("--limits=")?.split(',').filter_map(|number| number.parse().ok());
+            let mut numbers =
+                flag.to_str()?.strip_prefix("--limits=")?.split(',').filter_map(|number| number.parse().ok());
             Some(Limits { memory_mib: numbers.next()?, processes: numbers.next()?, disk_mib: numbers.next()? })
         });
         Self { relay: has("--relay"), merge_output: has("--merge-output"), limits }

@@ -59,7 +59,9 @@ impl Limits {
                 if memory_mib > self.memory_mib {
                     break format!("{} MiB of memory (`memory_mib`", self.memory_mib);
                 }
-                if free_at_start.saturating_sub(free_mib()) > self.disk_mib && measured.is_none_or(|last| last.elapsed() > MEASURE_DISK_EVERY) {
+                if free_at_start.saturating_sub(free_mib()) > self.disk_mib
+                    && measured.is_none_or(|last| last.elapsed() > MEASURE_DISK_EVERY)
+                {
                     if written_mib(started) > self.disk_mib {
                         break format!("{} MiB of disk (`disk_mib`", self.disk_mib);
                     }
@@ -67,22 +69,36 @@ impl Limits {
                 }
             };
             let words = format!("\nostler: the sandbox passed its limit of {passed} under [sandbox] in config.toml)\n");
-            let _ = if to_stdout { io::stdout().write_all(words.as_bytes()) } else { io::stderr().write_all(words.as_bytes()) };
+            let _ = if to_stdout {
+                io::stdout().write_all(words.as_bytes())
+            } else {
+                io::stderr().write_all(words.as_bytes())
+            };
             std::process::exit(128 + Signal::KILL.as_raw());
         });
     }
 }
 
 fn census() -> (u64, u64) {
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit());
+    let processes = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit());
     let statuses = processes.filter_map(|process| fs::read_to_string(process.path().join("status")).ok());
-    let (count, kib) = statuses.fold((0, 0), |(count, kib), status| (count + 1, kib + field(&status, "RssAnon:") + field(&status, "RssShmem:")));
+    let (count, kib) = statuses.fold((0, 0), |(count, kib), status| {
+        (count + 1, kib + field(&status, "RssAnon:") + field(&status, "RssShmem:"))
+    });
     (count, kib >> 10)
 }
 
 fn written_mib(since: std::time::SystemTime) -> u64 {
     let since = since.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64);
-    let mut places: Vec<PathBuf> = std::env::current_dir().into_iter().chain(std::env::home_dir()).chain(["/tmp".into(), "/ostler/exchange".into()]).collect();
+    let mut places: Vec<PathBuf> = std::env::current_dir()
+        .into_iter()
+        .chain(std::env::home_dir())
+        .chain(["/tmp".into(), "/ostler/exchange".into()])
+        .collect();
     places.sort();
     places.dedup_by(|inner, outer| inner.starts_with(outer));
     let files = places.iter().flat_map(walkdir::WalkDir::new).flatten().filter_map(|entry| entry.metadata().ok());

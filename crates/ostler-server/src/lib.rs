@@ -12,8 +12,8 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use ostler_core::verdict::Verdict;
 use ostler_engine::{
-    Caller, CommandRequest, HarnessState, SpaceReport, TestFiles, CheckRequest, CostReport, Cursor, Diagnosis, Engine, LogPage, Problem, ProblemKind,
-    RunRequest, RunView, TASK_BYTES_MAX,
+    Caller, CheckRequest, CommandRequest, CostReport, Cursor, Diagnosis, Engine, HarnessState, LogPage, Problem,
+    ProblemKind, RunRequest, RunView, SpaceReport, TASK_BYTES_MAX, TestFiles,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;

@@ -25,7 +25,10 @@ impl Store {
             if db.execute(insert, params![order.id, order.repo, serde_json::to_string(run)?])? == 0 {
                 return Ok(false);
             }
-            db.execute("INSERT INTO intents VALUES (?, ?, ?, ?)", params![order.id, intent.request, intent.launch, intent.task])?;
+            db.execute(
+                "INSERT INTO intents VALUES (?, ?, ?, ?)",
+                params![order.id, intent.request, intent.launch, intent.task],
+            )?;
             let created = Event::Created { title: order.title.clone() };
             operations::append(db, &order.id, "person", order.created_at, &created)?;
             Ok(true)

@@ -143,7 +143,9 @@ impl Verifier {
                 .anomalies
                 .extend(rewritten.map(|(path, _)| format!("{} was rewritten while the tests ran", path.display())));
             let cannot_start = startup::missing_piece(&finished, &inventory, &files);
-            is_repeatable &= !finished.output.contains("No space left on device") && cannot_start.is_none() && finished.exit.is_some_and(|exit| !exit.was_killed());
+            is_repeatable &= !finished.output.contains("No space left on device")
+                && cannot_start.is_none()
+                && finished.exit.is_some_and(|exit| !exit.was_killed());
             let (name, exited_zero, ending) = (check.name.clone(), finished.passed(), finished.ending());
             suite.push(CheckRun { name, exited_zero, ending, cannot_start, output: finished.output, inventory });
         }

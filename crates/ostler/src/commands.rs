@@ -7,7 +7,8 @@ use ostler_core::supervisor::Command as RunCommand;
 use ostler_core::text;
 use ostler_core::verdict::Verdict;
 use ostler_engine::{
-    CheckRequest, CommandRequest, SpaceReport, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, TASK_BYTES_MAX,
+    CheckRequest, CommandRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, SpaceReport,
+    TASK_BYTES_MAX,
 };
 use ostler_server::{Init, Listing, Lookup};
 use serde_json::json;
@@ -67,7 +68,9 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
 
 impl Session {
     async fn id(&mut self, target: Target) -> Result<String> {
-        self.client.post_until_answered("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id }).await
+        self.client
+            .post_until_answered("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id })
+            .await
     }
 
     fn report(&self, run: &RunView) -> Exit {

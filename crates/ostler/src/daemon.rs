@@ -14,7 +14,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::places::Places;
 
 /// All that the daemon takes from the shell that happens to start it. Each run brings its own environment.
-const INHERITED: [&str; 7] = ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "PATH", "HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "RUST_BACKTRACE"];
+const INHERITED: [&str; 7] =
+    ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "PATH", "HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "RUST_BACKTRACE"];
 
 const LOOK_AROUND_EVERY: Duration = Duration::from_secs(30);
 

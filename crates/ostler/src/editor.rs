@@ -23,12 +23,17 @@ pub fn edit(proposed: &TestFiles) -> Result<TestFiles> {
 }
 
 pub fn read_folder(folder: &Path) -> Result<TestFiles> {
-    let unreadable = |error: &dyn std::error::Error| Problem::usage(format!("{} cannot be read as a folder of text files: {error}", folder.display()));
+    let unreadable = |error: &dyn std::error::Error| {
+        Problem::usage(format!("{} cannot be read as a folder of text files: {error}", folder.display()))
+    };
     let mut files = TestFiles::new();
     for entry in walkdir::WalkDir::new(folder).min_depth(1) {
         let entry = entry.map_err(|error| unreadable(&error))?;
         if let Some(path) = entry.path().strip_prefix(folder).ok().filter(|_| entry.file_type().is_file()) {
-            files.insert(path.display().to_string(), std::fs::read_to_string(entry.path()).map_err(|error| unreadable(&error))?);
+            files.insert(
+                path.display().to_string(),
+                std::fs::read_to_string(entry.path()).map_err(|error| unreadable(&error))?,
+            );
         }
     }
     (!files.is_empty()).then_some(files).ok_or_else(|| Problem::usage(format!("{} holds no file", folder.display())))

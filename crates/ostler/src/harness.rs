@@ -17,10 +17,18 @@ pub async fn execute(command: Harness, client: &mut Client, output: Output) -> R
             let states: Vec<HarnessState> = client.post("/v1/harnesses", &client.caller.clone()).await?;
             let line = |state: &HarnessState| {
                 let known_as = state.harness.as_ref().map(|harness| format!("{} {}", harness.name, harness.version));
-                plain(&format!("{:<12} {:<10} {}\n", state.name, state.state, known_as.or(state.error.clone()).unwrap_or_default()))
+                plain(&format!(
+                    "{:<12} {:<10} {}\n",
+                    state.name,
+                    state.state,
+                    known_as.or(state.error.clone()).unwrap_or_default()
+                ))
             };
             let none = "No third-party harness is in config.toml.";
-            output.print(&states, |states| if states.is_empty() { none.into() } else { states.iter().map(line).collect() });
+            output.print(
+                &states,
+                |states| if states.is_empty() { none.into() } else { states.iter().map(line).collect() },
+            );
         }
         Harness::Check { patience, command } => {
             let cases = ostler_conformance::check(&command, Duration::from_millis(patience)).await;

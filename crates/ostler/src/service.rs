@@ -16,7 +16,10 @@ fn quoted(text: &str) -> String {
 
 pub fn install(places: &Places, output: Output) -> Result<Exit> {
     let program = quoted(&std::env::current_exe()?.display().to_string()).replace('$', "$$");
-    let variables = [format!("OSTLER_HOME={}", places.home.display()), format!("PATH={}", std::env::var("PATH").unwrap_or_default())];
+    let variables = [
+        format!("OSTLER_HOME={}", places.home.display()),
+        format!("PATH={}", std::env::var("PATH").unwrap_or_default()),
+    ];
     let environment = variables.map(|variable| quoted(&variable)).join(" ");
     // Only the daemon gets the stop signal. A sandbox that got one too would look like an agent that was killed.
     let unit = format!(
@@ -24,12 +27,17 @@ pub fn install(places: &Places, output: Output) -> Result<Exit> {
          Restart=on-failure\nRestartSec=30\n\n[Install]\nWantedBy=default.target\n"
     );
     let config = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    let folder = config.or(std::env::home_dir().map(|home| home.join(".config"))).ok_or_else(|| Problem::usage("there is no home folder"))?.join("systemd/user");
+    let folder = config
+        .or(std::env::home_dir().map(|home| home.join(".config")))
+        .ok_or_else(|| Problem::usage("there is no home folder"))?
+        .join("systemd/user");
     let file = folder.join("ostler.service");
     std::fs::create_dir_all(&folder)?;
     std::fs::write(&file, unit)?;
 
-    let systemctl = |arguments: &[&str]| Command::new("systemctl").arg("--user").args(arguments).output().is_ok_and(|output| output.status.success());
+    let systemctl = |arguments: &[&str]| {
+        Command::new("systemctl").arg("--user").args(arguments).output().is_ok_and(|output| output.status.success())
+    };
     let enabled = systemctl(&["daemon-reload"]) && systemctl(&["enable", "--now", "ostler.service"]);
     let next = match enabled {
         true => "It is enabled. `loginctl enable-linger` keeps it running while you are logged out.",

@@ -16,12 +16,21 @@ const COMMANDS_REMEMBERED: usize = 64;
 pub enum Command {
     Approve,
     /// Approves the tests as a person has edited them, in `commit`.
-    ApproveEdited { commit: String, files: Vec<String> },
-    Reject { note: Option<String> },
+    ApproveEdited {
+        commit: String,
+        files: Vec<String>,
+    },
+    Reject {
+        note: Option<String>,
+    },
     Ship,
-    Steer { message: String },
+    Steer {
+        message: String,
+    },
     Halt,
-    Resume { caps: CapChanges },
+    Resume {
+        caps: CapChanges,
+    },
     Abandon,
     Land,
 }

@@ -1,8 +1,8 @@
 //! What a harness's messages do to a run.
 
 use ostler_protocol::{
-    Brief, Capabilities, Delivery, DeliveryKind, Metric, Frame, Gate, GateRequest, Hello, Inbound, Observation, Request, Scope, Severity, UnitEvent,
-    UnitOutcome, UnitResult,
+    Brief, Capabilities, Delivery, DeliveryKind, Frame, Gate, GateRequest, Hello, Inbound, Metric, Observation,
+    Request, Scope, Severity, UnitEvent, UnitOutcome, UnitResult,
 };
 
 use super::{Charge, Effect, Event, Link, Turn};
@@ -20,7 +20,8 @@ pub fn ineligible(capabilities: &Capabilities, person_approves_tests: bool) -> O
     if capabilities.delivery == DeliveryKind::Push {
         return Some("the harness delivers by push, and no agent may hold a forge credential");
     }
-    (person_approves_tests && !capabilities.gates.contains(&Gate::Oracle)).then_some("this tier needs the oracle gate, which the harness lacks")
+    (person_approves_tests && !capabilities.gates.contains(&Gate::Oracle))
+        .then_some("this tier needs the oracle gate, which the harness lacks")
 }
 
 impl Turn<'_> {
@@ -50,7 +51,10 @@ impl Turn<'_> {
         if self.run.metered || self.run.link == Link::Idle || spend == Spend::default() {
             return;
         }
-        self.charge(Spend::default(), Charge { agent: self.run.order.agent.clone(), model: "unknown".into(), spend, estimated: true });
+        self.charge(
+            Spend::default(),
+            Charge { agent: self.run.order.agent.clone(), model: "unknown".into(), spend, estimated: true },
+        );
         let (spent, caps) = (self.run.spend, self.run.caps);
         self.run.soft_caps = true;
         if spent.cost > caps.usd {
@@ -104,7 +108,7 @@ impl Turn<'_> {
                     live.last_error = Some(detail);
                 }
             }
-                        UnitEvent::Metric(_) => {}
+            UnitEvent::Metric(_) => {}
         }
     }
 
@@ -178,10 +182,7 @@ impl Turn<'_> {
     pub(super) fn correct(&mut self, trigger: Trigger) {
         self.run.attempt = Attempt::Due;
         if self.run.out_of_attempts() {
-            let used = text::count(self.run.attempts as usize, "attempt");
-            let open = self.run.corrections.iter().take(5).filter_map(|correction| correction.lines().next());
-            let open: Vec<&str> = open.collect();
-            self.end(Reason::AttemptsExhausted, format!("still not right after {used}\n{}", open.join("\n")));
+            self.give_up();
         } else if trigger == Trigger::Rejected {
             self.apply(trigger);
             self.spawn();
@@ -190,9 +191,19 @@ impl Turn<'_> {
         }
     }
 
+    fn give_up(&mut self) {
+        let used = text::count(self.run.attempts as usize, "attempt");
+        let open = self.run.corrections.iter().take(5).filter_map(|correction| correction.lines().next());
+        let open: Vec<&str> = open.collect();
+        self.end(Reason::AttemptsExhausted, format!("still not right after {used}\n{}", open.join("\n")));
+    }
+
     pub(super) fn start_building(&mut self, trigger: Trigger) {
         self.apply(trigger);
-        if self.run.attempt == Attempt::Due {
+        // A restart can come between the last attempt's verdict and the harness's report of it.
+        if self.run.out_of_attempts() {
+            self.give_up();
+        } else if self.run.attempt == Attempt::Due {
             self.run.attempt = Attempt::Open;
             self.run.attempts += 1;
             self.step.events.push(Event::Attempt { number: self.run.attempts });
@@ -261,7 +272,10 @@ impl Turn<'_> {
             }
             (UnitOutcome::PrOpen, _) if phase == Phase::MergeCheck && delivered => {}
             (UnitOutcome::PrOpen, _) if phase == Phase::MergeCheck => {
-                return self.violation(format!("the evidence must name the branch {}, and deliver a bundle", self.run.branch()));
+                return self.violation(format!(
+                    "the evidence must name the branch {}, and deliver a bundle",
+                    self.run.branch()
+                ));
             }
             (UnitOutcome::NoChange, _) if empty_diff => {}
             (outcome, _) => return self.violation(format!("result {outcome:?} does not fit the run in phase {phase}")),

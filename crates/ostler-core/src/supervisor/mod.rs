@@ -42,7 +42,10 @@ pub enum Input {
     /// There is room for the run.
     Admitted,
     /// `id` makes it safe to send again.
-    Command { id: Option<String>, command: Command },
+    Command {
+        id: Option<String>,
+        command: Command,
+    },
     /// The harness's process has started, and must now answer in time.
     Launched,
     /// An agent or a harness has ended badly with this status.
@@ -180,7 +183,9 @@ impl Reason {
         use Reason::*;
         match self {
             UsdCap | TokenCap | TimeCap | DailyCap => Trigger::Interrupted,
-            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull | Steered => Trigger::Interrupted,
+            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull | Steered => {
+                Trigger::Interrupted
+            }
             Tampering | AttemptsExhausted | ChecksUnrunnable | MergeConflict | ReviewMissing => Trigger::Stuck,
             AwaitingShip => Trigger::Verified { awaits_ship: true },
             PublishFailed => Trigger::Dirty,
@@ -299,7 +304,10 @@ impl Turn<'_> {
                 self.end(Reason::HarnessFailed, "the harness did not answer initialize and unit/start in time");
             }
         } else if self.run.phase == Phase::Provisioning && silence >= caps.stall_ms {
-            self.end(Reason::HarnessFailed, format!("the harness did not report provisioned within {}", text::duration(silence)));
+            self.end(
+                Reason::HarnessFailed,
+                format!("the harness did not report provisioned within {}", text::duration(silence)),
+            );
         } else if self.run.elapsed_ms >= caps.time_ms {
             self.end(Reason::TimeCap, format!("the time cap of {} is used up", text::duration(caps.time_ms)));
         } else if silence >= caps.stall_ms {

@@ -47,7 +47,9 @@ impl Turn<'_> {
                 self.apply(Trigger::EmptyDiff);
             }
             (_, None, Phase::Checking) => self.violation_of_claim("no change was claimed, and there is one"),
-            (Outcome::NoChange, None, _) => self.violation_of_claim("a change was claimed, and against the base there is none"),
+            (Outcome::NoChange, None, _) => {
+                self.violation_of_claim("a change was claimed, and against the base there is none")
+            }
             (Outcome::Rejected, None, _) => self.correct(Trigger::Rejected),
             (Outcome::Verified, None, _) if self.run.order.tier == Tier::Ship => {
                 self.end(Reason::AwaitingShip, "the change is verified, and waits for a person to ship it");

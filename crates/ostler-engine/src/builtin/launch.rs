@@ -13,12 +13,12 @@ use ostler_sandbox::{Access, Mount, write_within};
 use ostler_verify::Workspace;
 
 use super::prompts::{self, Situation};
-use crate::session::Session;
 use super::stage::{FINDINGS_FILE, SUMMARY_FILE, Stage};
 use super::watch::Ending;
 use super::{Flow, Harness};
 use crate::agent::AgentChoice;
 use crate::login::SoftMeter;
+use crate::session::Session;
 
 /// How long a rate limit is waited out when another agent stands ready.
 const HOLD_MAX_WITH_FALLBACK: Duration = Duration::from_secs(10);

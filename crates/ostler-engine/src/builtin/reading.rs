@@ -6,9 +6,9 @@ use ostler_record::Status;
 use ostler_sandbox::Line;
 use tokio::sync::mpsc;
 
-use crate::session::Session;
 use crate::agent::AgentChoice;
 use crate::context::Context;
+use crate::session::Session;
 
 pub(super) const LAST_WORDS_BYTES: usize = 2000;
 

@@ -11,11 +11,11 @@ use ostler_verify::{Placement, Workspace};
 use tokio::sync::OwnedMutexGuard;
 
 use super::launch::Sitting;
-use crate::session::rate_limited;
 use super::watch::Ending;
 use super::{Flow, Harness, Stop};
 use crate::login::{Login, SoftMeter};
 use crate::save::Saver;
+use crate::session::rate_limited;
 
 pub(super) const FINDINGS_FILE: &str = "findings.json";
 pub(super) const SUMMARY_FILE: &str = "summary.txt";

@@ -12,11 +12,11 @@ use tokio::time::Instant;
 
 use super::launch::Sitting;
 use super::reading::{LAST_WORDS_BYTES, Reading, STDERR, STDOUT};
-use crate::session::{Alarm, Session};
 use super::stage::Stage;
 use super::{Flow, Harness};
 use crate::agent::{AgentChoice, AgentKind};
 use crate::now;
+use crate::session::{Alarm, Session};
 
 /// How long an agent may linger after it has reported its result.
 const GRACE: Duration = Duration::from_secs(5);

@@ -44,7 +44,11 @@ impl Ears {
     /// A line that breaks the protocol is reported, and gives nothing.
     pub fn classify(&self, driver: &Arc<Driver>, context: &Context, line: &str) -> Option<Inbound> {
         let heard = lock(&self.monitor).on_line(line);
-        heard.map_err(|violation| driver.tell(Input::Violation(ostler_core::text::tail(&context.redact(&violation.to_string()), 2000)))).ok()?
+        heard
+            .map_err(|violation| {
+                driver.tell(Input::Violation(ostler_core::text::tail(&context.redact(&violation.to_string()), 2000)))
+            })
+            .ok()?
     }
 }
 
@@ -89,7 +93,12 @@ impl Driver {
         link
     }
 
-    async fn converse(self: Arc<Self>, ears: Arc<Ears>, to_harness: mpsc::WeakUnboundedSender<String>, orders: mpsc::UnboundedReceiver<String>) -> Result<()> {
+    async fn converse(
+        self: Arc<Self>,
+        ears: Arc<Ears>,
+        to_harness: mpsc::WeakUnboundedSender<String>,
+        orders: mpsc::UnboundedReceiver<String>,
+    ) -> Result<()> {
         let context = self.context().await?;
         self.engine.ensure_space()?;
         self.salvage(&context).await?;
@@ -108,7 +117,8 @@ impl Driver {
         *lock(&ears.particulars) = [self.engine.store.task(&order.id)?, String::new(), test_command];
 
         let greeting = lock(&ears.monitor).initialize(context.launch.agent.harness_command().is_none());
-        if ears.stopped.is_cancelled() || to_harness.upgrade().is_none_or(|line| line.send(greeting.to_line()).is_err()) {
+        if ears.stopped.is_cancelled() || to_harness.upgrade().is_none_or(|line| line.send(greeting.to_line()).is_err())
+        {
             return Ok(());
         }
         let work = async {
@@ -123,7 +133,12 @@ impl Driver {
         }
     }
 
-    async fn converse_in_memory(self: &Arc<Self>, context: &Arc<Context>, ears: &Ears, from_supervisor: mpsc::UnboundedReceiver<String>) -> Result<()> {
+    async fn converse_in_memory(
+        self: &Arc<Self>,
+        context: &Arc<Context>,
+        ears: &Ears,
+        from_supervisor: mpsc::UnboundedReceiver<String>,
+    ) -> Result<()> {
         let (to_supervisor, mut lines) = mpsc::channel::<String>(LINES_BUFFERED);
         let listen = async {
             while let Some(line) = lines.recv().await {

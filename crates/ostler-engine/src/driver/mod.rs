@@ -86,7 +86,10 @@ impl Driver {
     /// Nothing is performed unless it was committed first.
     pub fn feed(self: &Arc<Self>, input: Input) -> Result<()> {
         // On a full disk anything can fail, and that must not be put down to the agent or its work.
-        let is_bad_news = matches!(&input, Input::Verdict(_) | Input::Prepared(_) | Input::Message(Inbound::Result(_)) | Input::ExitStatus(_));
+        let is_bad_news = matches!(
+            &input,
+            Input::Verdict(_) | Input::Prepared(_) | Input::Message(Inbound::Result(_)) | Input::ExitStatus(_)
+        );
         if is_bad_news || matches!(&input, Input::Interrupt(reason, _) if *reason != Reason::DiskFull) {
             self.pause_if_disk_is_full();
         }
@@ -98,7 +101,9 @@ impl Driver {
         let step = run.handle(now, input)?;
         let commit = || self.engine.store.commit(&run, &step, if is_command { "person" } else { "ostler" }, now);
         // Looking at the free space gives up the ballast, which may be room enough.
-        if (run != state.run || !step.events.is_empty()) && let Err(error) = commit().inspect_err(|_| drop(self.engine.ensure_space())).or_else(|_| commit()) {
+        if (run != state.run || !step.events.is_empty())
+            && let Err(error) = commit().inspect_err(|_| drop(self.engine.ensure_space())).or_else(|_| commit())
+        {
             let problem = Problem::from(error);
             if !is_command {
                 state.lost_touch = Some(problem.clone());
@@ -132,7 +137,9 @@ impl Driver {
     /// The store says that the run is under way, and nothing is working on it.
     pub fn is_adrift(&self) -> bool {
         let state = lock(&self.state);
-        let waits_at_gate = state.run.decision().is_some() && !state.run.has_started_harness() && state.run.reserved == Default::default();
+        let waits_at_gate = state.run.decision().is_some()
+            && !state.run.has_started_harness()
+            && state.run.reserved == Default::default();
         !state.run.is_at_rest() && !waits_at_gate && Arc::strong_count(&self.at_work) == 1 && !self.budget.is_busy()
     }
 
@@ -248,8 +255,10 @@ impl Driver {
         let lacks_keys = launch.accounts.is_some() && accounts.is_none();
         if is_resume {
             if lacks_keys && !is_known {
-                let variables = launch.accounts.map(|accounts| accounts.key_variables.join(" and ")).unwrap_or_default();
-                return Err(Problem::usage(format!("run {id} needs its API key")).hint(format!("Export {variables}, and resume again.")));
+                let variables =
+                    launch.accounts.map(|accounts| accounts.key_variables.join(" and ")).unwrap_or_default();
+                return Err(Problem::usage(format!("run {id} needs its API key"))
+                    .hint(format!("Export {variables}, and resume again.")));
             }
             Config::load(&launch.site.config_file)?;
             self.engine.ensure_space()?;

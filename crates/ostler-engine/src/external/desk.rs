@@ -60,10 +60,14 @@ impl<'a> Desk<'a> {
 
     /// The harness starts in an empty folder.
     pub fn job<'w>(&'w self, workspace: &'w Workspace, command: &str) -> Job<'w> {
-        let mut job = Job { scratch: &self.scratch, ..workspace.job(shell(&format!("cd \"$1\" || exit; shift\n{command}"))) };
+        let mut job =
+            Job { scratch: &self.scratch, ..workspace.job(shell(&format!("cd \"$1\" || exit; shift\n{command}"))) };
         job.argv.extend(["harness".into(), self.folder()]);
         job.environment.extend(self.identity());
-        job.mounts.extend(program_file(command, &self.context.verifier.repo.worktree).map(|file| Mount::new(&file, &file, Access::Read)));
+        job.mounts.extend(
+            program_file(command, &self.context.verifier.repo.worktree)
+                .map(|file| Mount::new(&file, &file, Access::Read)),
+        );
         job
     }
 
@@ -71,7 +75,8 @@ impl<'a> Desk<'a> {
     async fn git(&self, script: &str, arguments: &[&str]) -> Result<()> {
         let (verifier, mut argv) = (&self.context.verifier, shell(script));
         argv.extend(["git".into(), self.folder()].into_iter().chain(arguments.iter().map(ToString::to_string)));
-        let mut job = Job { mounts: vec![verifier.shared_objects()], ..Job::new(self.checkout.path(), &self.scratch, argv) };
+        let mut job =
+            Job { mounts: vec![verifier.shared_objects()], ..Job::new(self.checkout.path(), &self.scratch, argv) };
         job.environment.extend(self.identity());
         let finished = verifier.run_to_end(job, GIT_TIME_MAX, |_| {}).await?;
         finished.passed().then_some(()).ok_or_else(|| Problem::refused(finished.output))
@@ -121,12 +126,16 @@ impl<'a> Desk<'a> {
         if head.len() < 40 || !head.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(Problem::refused("head_sha is not a whole commit id"));
         }
-        Ok(Save { head: self.commit_from(run, script, &[path, head, &BUNDLE_BYTES_MAX.to_string()]).await?, ..Save::default() })
+        Ok(Save {
+            head: self.commit_from(run, script, &[path, head, &BUNDLE_BYTES_MAX.to_string()]).await?,
+            ..Save::default()
+        })
     }
 
     /// Once the harness has gone without delivering: brings a clone's work into the checkout, and saves that.
     pub async fn save(&self, run: &Run, subject: Option<&String>) -> Result<Save> {
-        let gather = format!(r#"{FIND_WORK}[ "$work" = "$top" ] || {{ git reset -q --hard "$draft"; git reset -q HEAD~; }}"#);
+        let gather =
+            format!(r#"{FIND_WORK}[ "$work" = "$top" ] || {{ git reset -q --hard "$draft"; git reset -q HEAD~; }}"#);
         if self.git(&gather, &[]).await.is_err() {
             // What git cannot read is set aside for a person, and not removed.
             let aside = Self::root(self.context, &format!("{}-unread-{}", run.order.id, crate::now()));

@@ -41,7 +41,13 @@ struct Conversation<'a> {
     has_spoken: bool,
 }
 
-pub(crate) async fn run(driver: &Arc<Driver>, context: &Arc<Context>, command: &str, ears: &Ears, orders: mpsc::UnboundedReceiver<String>) -> Result<()> {
+pub(crate) async fn run(
+    driver: &Arc<Driver>,
+    context: &Arc<Context>,
+    command: &str,
+    ears: &Ears,
+    orders: mpsc::UnboundedReceiver<String>,
+) -> Result<()> {
     let (run, verifier) = (driver.run(), &context.verifier);
     let set_out = async {
         if let Some(unrunnable) = driver.prepare().await? {
@@ -49,7 +55,8 @@ pub(crate) async fn run(driver: &Arc<Driver>, context: &Arc<Context>, command: &
         }
         let (project, branch) = (context.base_project(&run.order.base_branch).await?, run.branch());
         let (work, base) = (&run.work, (&*project.commit, &*run.order.base_branch));
-        let placement = Placement { head: &work.head, draft: work.draft.as_deref(), aside: &work.aside, branch: &branch, base };
+        let placement =
+            Placement { head: &work.head, draft: work.draft.as_deref(), aside: &work.aside, branch: &branch, base };
         Ok(Some(verifier.workspace(&project, &placement).await?))
     };
     let Some(workspace) = ears.stopped.run_until_cancelled(set_out).await.transpose()?.flatten() else { return Ok(()) };
@@ -62,7 +69,16 @@ pub(crate) async fn run(driver: &Arc<Driver>, context: &Arc<Context>, command: &
     let entrance = verifier.connect(&workspace, &mut job, session.policy()).await?;
     let process = verifier.sandbox.spawn(job).await?;
     driver.feed(Input::Launched)?;
-    let mut conversation = Conversation { driver, context, ears, desk: &desk, session, result: None, last_words: String::new(), has_spoken: false };
+    let mut conversation = Conversation {
+        driver,
+        context,
+        ears,
+        desk: &desk,
+        session,
+        result: None,
+        last_words: String::new(),
+        has_spoken: false,
+    };
     let followed = conversation.follow(process, orders).await;
     drop(entrance);
     conversation.session.close()?;
@@ -91,7 +107,8 @@ impl Conversation<'_> {
             ears.stopped.cancelled().await;
             tokio::time::sleep(GRACE).await;
         };
-        let (mut open, mut pulse, mut alarms) = ([true; 2], tokio::time::interval(Duration::from_millis(500)), self.session.alarm.subscribe());
+        let (mut open, mut pulse, mut alarms) =
+            ([true; 2], tokio::time::interval(Duration::from_millis(500)), self.session.alarm.subscribe());
         let listen = async {
             while open != [false; 2] {
                 tokio::select! {
@@ -128,7 +145,8 @@ impl Conversation<'_> {
             let detail = format!("the harness exited without a result (exit status {})\n{}", exit.0, self.last_words);
             let has_started = self.driver.run().has_started_harness();
             self.driver.tell(Input::ExitStatus(exit.0));
-            self.driver.interrupt(if has_started { Reason::HarnessLost } else { Reason::HarnessFailed }, detail.trim_end());
+            self.driver
+                .interrupt(if has_started { Reason::HarnessLost } else { Reason::HarnessFailed }, detail.trim_end());
         }
         heard
     }
@@ -160,10 +178,13 @@ impl Conversation<'_> {
                 return Ok(());
             }
             Inbound::Event(UnitEvent::Finding(finding)) => {
-                (finding.title, finding.file) = (self.bounded(&finding.title), finding.file.as_deref().map(|file| self.bounded(file)));
+                (finding.title, finding.file) =
+                    (self.bounded(&finding.title), finding.file.as_deref().map(|file| self.bounded(file)));
             }
             // Files are frozen only while the harness is blocked at the gate.
-            Inbound::Event(UnitEvent::Observed { observation: Observation::OracleFrozen { test_files, .. } }) => test_files.clear(),
+            Inbound::Event(UnitEvent::Observed { observation: Observation::OracleFrozen { test_files, .. } }) => {
+                test_files.clear()
+            }
             Inbound::Request { request: Request::Gate(gate), .. } => {
                 gate.summary = self.bounded(&gate.summary);
                 self.driver.feed(Input::Saved(self.desk.snapshot(&self.driver.run()).await?))?;
@@ -182,7 +203,8 @@ impl Conversation<'_> {
     async fn collect(&self) -> Result<()> {
         let run = self.driver.run();
         let result = self.result.as_ref().filter(|_| !run.is_stopping());
-        let evidence = result.filter(|result| result.outcome == UnitOutcome::PrOpen).and_then(|result| result.evidence.as_ref());
+        let evidence =
+            result.filter(|result| result.outcome == UnitOutcome::PrOpen).and_then(|result| result.evidence.as_ref());
         if let Some(evidence) = evidence {
             let taken = match &evidence.delivery {
                 Delivery::Bundle { bundle_path } => self.desk.take_bundle(&run, bundle_path, &evidence.head_sha).await,
@@ -190,7 +212,9 @@ impl Conversation<'_> {
             };
             match taken {
                 Ok(save) => return self.driver.feed(Input::Saved(save)),
-                Err(problem) => self.driver.interrupt(Reason::HarnessFailed, self.bounded(&format!("its evidence was rejected: {problem}"))),
+                Err(problem) => self
+                    .driver
+                    .interrupt(Reason::HarnessFailed, self.bounded(&format!("its evidence was rejected: {problem}"))),
             }
         }
         let claims_no_change = result.is_some_and(|result| result.outcome == UnitOutcome::NoChange);

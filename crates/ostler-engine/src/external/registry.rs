@@ -28,9 +28,16 @@ impl Engine {
         let sandbox = self.sandbox_for(caller, &config, Some(self.bubblewrap(&caller.environment).await?));
         let states = config.harnesses.iter().map(async |(name, entry)| {
             let probed = self.probe(&sandbox, &entry.command).await;
-            let (error, (harness, capabilities)) = (probed.clone().err(), probed.ok().map(|hello| (hello.harness, hello.capabilities)).unzip());
+            let (error, (harness, capabilities)) =
+                (probed.clone().err(), probed.ok().map(|hello| (hello.harness, hello.capabilities)).unzip());
             let state = if error.is_none() { "healthy" } else { "unhealthy" }.into();
-            HarnessState { name: name.clone(), state, harness, capabilities, error: error.map(|problem| problem.message) }
+            HarnessState {
+                name: name.clone(),
+                state,
+                harness,
+                capabilities,
+                error: error.map(|problem| problem.message),
+            }
         });
         Ok(futures_util::future::join_all(states).await)
     }
@@ -40,7 +47,8 @@ impl Engine {
         let (scratch, mut monitor) = (Scratch::new(&self.shared.scratch)?, Monitor::default());
         let folder = scratch.own("empty-checkout");
         std::fs::create_dir(&folder)?;
-        let mounts = program_file(command, &folder).map(|file| Mount::new(&file, &file, Access::Read)).into_iter().collect();
+        let mounts =
+            program_file(command, &folder).map(|file| Mount::new(&file, &file, Access::Read)).into_iter().collect();
         let mut process = sandbox.spawn(Job { mounts, ..Job::new(&folder, &scratch, shell(command)) }).await?;
         process.feed(monitor.initialize(false).to_line() + "\n");
         let (mut stdout, mut stderr) = process.output();
@@ -59,7 +67,12 @@ impl Engine {
                 }
             }
         };
-        let answer = tokio::time::timeout(PROBE_WAIT, listen).await.unwrap_or_else(|_| Err("it did not answer initialize in time".into()));
-        answer.map_err(|why| Problem::refused(format!("the harness is unhealthy: {why}\n{last_words}").trim_end()).hint("`ostler harness check -- COMMAND` tests it."))
+        let answer = tokio::time::timeout(PROBE_WAIT, listen)
+            .await
+            .unwrap_or_else(|_| Err("it did not answer initialize in time".into()));
+        answer.map_err(|why| {
+            Problem::refused(format!("the harness is unhealthy: {why}\n{last_words}").trim_end())
+                .hint("`ostler harness check -- COMMAND` tests it.")
+        })
     }
 }

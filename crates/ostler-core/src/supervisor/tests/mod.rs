@@ -1,3 +1,5 @@
+mod rows;
+
 use ostler_protocol::*;
 
 use super::*;
@@ -12,10 +14,14 @@ struct Story {
 }
 
 impl Story {
+    fn queued(tier: Tier) -> Self {
+        let order = Order { id: "r1".into(), start: "head".into(), tier, review_rounds: 1, ..Order::default() };
+        Self { run: Run::new(order, Caps::default()), now: 0, effects: Vec::new() }
+    }
+
     /// A run whose harness has reached the spec phase.
     fn new(tier: Tier) -> Self {
-        let order = Order { id: "r1".into(), start: "head".into(), tier, review_rounds: 1, ..Order::default() };
-        let mut story = Self { run: Run::new(order, Caps::default()), now: 0, effects: Vec::new() };
+        let mut story = Self::queued(tier);
         story.input(Input::Admitted).greet();
         story
     }
@@ -50,8 +56,12 @@ impl Story {
     }
 
     fn greet(&mut self) -> &mut Self {
+        self.hello(|_| {}).input(Input::Message(Inbound::StartAck)).observe(Observation::Provisioned)
+    }
+
+    fn hello(&mut self, declare: fn(&mut Capabilities)) -> &mut Self {
         assert!(self.effects.contains(&Effect::Spawn));
-        let capabilities = Capabilities {
+        let mut capabilities = Capabilities {
             isolation: Isolation::Container,
             metering: Metering::None,
             gates: vec![Gate::Oracle],
@@ -59,10 +69,10 @@ impl Story {
             resume: true,
             halt: true,
         };
+        declare(&mut capabilities);
         let harness = HarnessInfo { name: "story".into(), version: "1".into() };
         let hello = Hello { protocol_version: VERSION.into(), harness, capabilities, extensions: vec![] };
-        self.input(Input::Launched).input(Input::Message(Inbound::Hello(hello))).input(Input::Message(Inbound::StartAck));
-        self.observe(Observation::Provisioned)
+        self.input(Input::Launched).input(Input::Message(Inbound::Hello(hello)))
     }
 
     fn observe(&mut self, observation: Observation) -> &mut Self {
@@ -261,4 +271,12 @@ fn a_late_message_reopens_the_attempt() {
 #[test]
 fn a_lost_harness_pauses_the_run() {
     Story::building().input(Input::Exited).is(Phase::NeedsHuman, Some(Reason::HarnessLost));
+}
+
+#[test]
+fn a_restart_after_the_last_verdict_grants_no_further_attempt() {
+    let mut story = Story::building();
+    story.run.caps.attempts = 1;
+    story.check(Outcome::Rejected, Some(FindingKind::TestFailed)).input(Input::Restarted { needs_key: false }).greet();
+    story.input(Input::Exited).is(Phase::NeedsHuman, Some(Reason::AttemptsExhausted));
 }
