@@ -2,7 +2,7 @@ TOOLS := $(CURDIR)/.tools
 PROBES := crates/ostler-verify/probes
 export PATH := $(TOOLS)/bin:$(PATH)
 
-.PHONY: demo install test lint bench
+.PHONY: demo install test lint bench soak fuzz
 
 demo:
 	@scripts/install-tools run
@@ -33,3 +33,21 @@ bench:
 	@scripts/install-tools test
 	cargo build --locked --release --package ostler
 	"$(TOOLS)/venv/bin/python" scripts/bench.py target/release/ostler
+
+soak:
+	@scripts/install-tools test
+	SEEDS=1000000 cargo test --locked --release --package ostler-core --test simulation -- --nocapture
+	KILLS=200 cargo test --locked --package ostler --test it killed_at_any_instant -- --nocapture
+
+FUZZ_SECONDS ?= 60
+HOST = $(shell rustc --print host-tuple)
+COVERAGE := -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=3 \
+	-Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
+	-Cllvm-args=-sanitizer-coverage-trace-compares
+FUZZ = cd fuzz && mkdir -p target/corpus/$(1) && RUSTFLAGS="$(COVERAGE)" cargo run --target $(HOST) --bin $(1) -- \
+	-max_total_time=$(FUZZ_SECONDS) -max_len=8192 -artifact_prefix=target/ target/corpus/$(1) $(2)
+
+# Needs a C++ compiler.
+fuzz:
+	$(call FUZZ,wire,seeds)
+	$(call FUZZ,streams,../crates/ostler-agents/tests/captures)

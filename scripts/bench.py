@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Callable
@@ -127,6 +128,29 @@ def daemon_mib(folder: Path, field: str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def time_crowd(folder: Path, runs: int) -> None:
+    """Every agent is at work at the same moment, in a daemon that has done nothing else."""
+    ostler(folder, "daemon", "stop")
+    (Path(os.environ["OSTLER_HOME"]) / "config.toml").write_text(f"max_runs = {runs}\n")
+
+    def start(number: int) -> str:
+        script = f"echo ready; sleep 20; echo {number} >crowd{number}"
+        started = ostler(folder, "run", "Edit", "--quick", "--land", "--detach", "--json", "--agent-cmd", script)
+        return str(json.loads(started)["id"])
+
+    ids = [start(number) for number in range(runs)]
+    working = most_working = 1
+    while working:
+        working = sum(run["step"] == "ready" for run in json.loads(ostler(folder, "list", "--json", "--limit", str(runs))))
+        most_working = max(working, most_working)
+        time.sleep(0.5)
+    for run_id in ids:
+        ostler(folder, "wait", run_id)
+    report(f"{runs} runs at once: agents at work together", most_working, "")
+    report("  landed", sum((folder / f"crowd{number}").exists() for number in range(runs)), "")
+    report("  the daemon's peak", daemon_mib(folder, "VmHWM"), "MiB")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="ostler-bench-") as scratch:
         root = Path(scratch)
@@ -140,8 +164,9 @@ def main() -> None:
             report("demo", median_ms(lambda: ostler(small, "demo"), 3))
             time_runs(small, "20 files", 21)
             for command in ("list", "show", "--help"):
-                report(command, median_ms(lambda command=command: ostler(small, command), 51))  # type: ignore[misc]
+                report(command, median_ms(partial(ostler, small, command), 51))
             time_gateway(small)
+            time_crowd(small, 100)
             time_runs(repository(root / "large" / "repo", 50_000), "50,000 files", 5)
         finally:
             ostler(small, "daemon", "stop")

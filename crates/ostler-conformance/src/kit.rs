@@ -15,11 +15,15 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, ChildStdin, ChildStdout};
 
 type Finding<T = ()> = Result<T, String>;
+/// Why a case does not apply, if it does not.
+type Skip = Option<&'static str>;
+
+const UNDECLARED: Skip = Some("the harness does not declare this capability");
 
 #[derive(Debug, Clone, Serialize)]
 pub struct CaseResult {
     pub name: &'static str,
-    /// `passed`, `failed`, or `skipped` for a capability that the harness does not declare.
+    /// `passed`, `failed`, or `skipped` for a case that does not apply.
     pub status: &'static str,
     pub detail: Option<String>,
 }
@@ -49,8 +53,8 @@ const CASES: [(Case, &str); 7] = [
 pub async fn check(command: &[String], patience: Duration) -> Vec<CaseResult> {
     let run = async |(case, name)| {
         let (status, detail) = match async { Peer::start(command, patience).await?.play(case).await }.await {
-            Ok(true) => ("passed", None),
-            Ok(false) => ("skipped", Some("the harness does not declare this capability".into())),
+            Ok(None) => ("passed", None),
+            Ok(Some(why)) => ("skipped", Some(why.into())),
             Err(detail) => ("failed", Some(detail)),
         };
         CaseResult { name, status, detail }
@@ -116,8 +120,7 @@ impl Peer {
         Ok(None)
     }
 
-    /// False if the case does not apply.
-    async fn play(mut self, case: Case) -> Finding<bool> {
+    async fn play(mut self, case: Case) -> Finding<Skip> {
         if case == Case::VersionRefused {
             self.send(Frame::request(
                 1,
@@ -128,24 +131,24 @@ impl Peer {
             let reply = self.line().await?.and_then(|line| serde_json::from_str::<Frame>(&line).ok());
             let is_refusal =
                 reply.and_then(|reply| reply.error).is_some_and(|error| error.code == RpcError::UNSUPPORTED_VERSION);
-            return is_refusal.then_some(true).ok_or("it did not answer with error -32001".into());
+            return is_refusal.then_some(None).ok_or("it did not answer with error -32001".into());
         }
         let initialize = self.monitor.initialize(false);
         self.send(initialize).await;
         let Some(Inbound::Hello(hello)) = self.hear().await? else { return Err("it did not answer initialize".into()) };
         let (can, has_gate) = (&hello.capabilities, hello.capabilities.gates.contains(&Gate::Oracle));
         let tier = match case {
-            Case::GateApproved | Case::GateRejected if !has_gate => return Ok(false),
-            Case::Halt if !can.halt => return Ok(false),
-            Case::Resume if !can.resume => return Ok(false),
+            Case::GateApproved | Case::GateRejected if !has_gate => return Ok(UNDECLARED),
+            Case::Halt if !can.halt => return Ok(UNDECLARED),
+            Case::Resume if !can.resume => return Ok(UNDECLARED),
             // At the gate a harness is sure to be listening.
             _ if has_gate && case != Case::HappyPath => Tier::Tests,
             _ => Tier::Auto,
         };
-        self.supervise(case, tier, hello).await.map(|()| true)
+        self.supervise(case, tier, hello).await
     }
 
-    async fn supervise(&mut self, case: Case, tier: Tier, hello: Hello) -> Finding {
+    async fn supervise(&mut self, case: Case, tier: Tier, hello: Hello) -> Finding<Skip> {
         let order =
             Order { id: "check".into(), base_branch: "main".into(), tier, review_rounds: 1, ..Order::default() };
         let mut run = Run::new(order, Caps { attempts: 100, ..Caps::default() });
@@ -161,7 +164,7 @@ impl Peer {
                 let message = self.hear().await?.ok_or("it exited without a result")?;
                 let is_gate = matches!(message, Inbound::Request { request: Request::Gate(_), .. });
                 if let Some((_, request)) = interrupt.filter(|_| is_gate || tier == Tier::Auto) {
-                    return self.interrupt(request).await;
+                    return self.interrupt(request, is_gate).await;
                 }
                 if let Inbound::Result(result) = &message {
                     outcome = Some(result.outcome);
@@ -193,7 +196,7 @@ impl Peer {
         }
         self.stdin = None;
         self.hear().await?.map_or(Ok(()), |_| Err("it spoke after its result".to_owned()))?;
-        self.exit().await
+        self.exit().await.map(|()| None)
     }
 
     async fn send_order(&mut self, run: &Run) {
@@ -204,19 +207,23 @@ impl Peer {
     }
 
     /// Its input stays open, so that only the request can be what ends it.
-    async fn interrupt(&mut self, request: &'static str) -> Finding {
+    async fn interrupt(&mut self, request: &'static str, is_listening: bool) -> Finding<Skip> {
+        let asked = std::time::Instant::now();
         let (frame, mut acknowledged) = (self.monitor.request(request, Empty {}), false);
         self.send(frame).await;
         while let Some(message) = self.hear().await? {
             match message {
                 Inbound::InterruptAck => acknowledged = true,
                 Inbound::InterruptRefused => return Err(format!("it refused {request}")),
+                Inbound::Result(_) if !is_listening && !acknowledged && asked.elapsed() < self.patience => {
+                    return Ok(Some("it finished before it could have been interrupted"));
+                }
                 Inbound::Result(_) => return Err(format!("it sent a result after {request}")),
                 _ => {}
             }
         }
         acknowledged.then_some(()).ok_or(format!("it did not acknowledge {request}"))?;
-        self.exit().await
+        self.exit().await.map(|()| None)
     }
 
     async fn exit(&mut self) -> Finding {

@@ -122,7 +122,8 @@ impl Saver<'_> {
         let (scratch, mut argv) = (Scratch::new(&verifier.shared.scratch)?, shell(EXPORT_SCRIPT));
         argv.extend([
             "export".into(),
-            self.run.work.head.clone(),
+            // The checkout lacks the head where that is a person's edit to the tests.
+            format!("{} {}", self.run.work.head, self.run.order.start),
             verifier.sandbox.exchange(&scratch).display().to_string(),
         ]);
         let job = Job { mounts: vec![verifier.shared_objects()], ..Job::new(self.checkout.path(), &scratch, argv) };

@@ -69,6 +69,7 @@ impl Engine {
     async fn free(self: &Arc<Self>, (checkouts_after, caches_after): (Duration, Duration)) -> Result<Vec<String>> {
         let (mut kept, now) = (Vec::new(), SystemTime::now());
         for root in children(&self.home.join("repos")) {
+            // First what needs no saving, since saving needs space.
             Mirror::empty_idle_checkouts(&root, now - checkouts_after).await?;
             for id in Mirror::claimants(&root) {
                 let salvaged = async { self.driver(&id)?.salvage_if_at_rest().await }.await;

@@ -9,7 +9,7 @@ use crate::checkout::copy_index;
 use crate::scrub::changed_at;
 use crate::{Checkout, Result};
 
-/// Runs inside a sandbox, in the checkout. `$1` is a commit that Ostler has. Into the folder `$2` it writes what
+/// Runs inside a sandbox, in the checkout. `$1` lists commits that Ostler has. Into the folder `$2` it writes what
 /// [`Checkout::import_commits`] and [`Checkout::snapshot`] read.
 pub const EXPORT_SCRIPT: &str = r#"set -e
 export GIT_DIR=.git GIT_NO_REPLACE_OBJECTS=1
@@ -19,7 +19,8 @@ export GIT_DIR=.git GIT_NO_REPLACE_OBJECTS=1
     git rev-list -g refs/stash -- 2>/dev/null | sed 's,$, refs/stash,'
     git for-each-ref --format='%(objectname) %(refname)' refs/heads
 } >"$2/tips"
-{ cut -d' ' -f1 "$2/tips"; echo "^$1"; } | git pack-objects -q --revs --stdout >"$2/pack"
+{ cut -d' ' -f1 "$2/tips"; for known in $1; do git rev-parse -q --verify "$known^{commit}" | sed 's/^/^/'; done; } |
+    git pack-objects -q --revs --stdout >"$2/pack"
 git diff-index --cached --name-only --diff-filter=A -z HEAD >"$2/staged" || :"#;
 
 /// More branches and stashes than an agent makes in earnest.

@@ -87,9 +87,13 @@ impl Harness {
                 [save(random), frozen].into_iter().chain(is_gated.then(|| self.ask(gate()))).collect()
             }
             Phase::Building if run.attempt == Attempt::Built => vec![observed(Observation::BuildFinished)],
-            Phase::Building => vec![Input::Steered(run.steering.len()), save(random), observed(Observation::BuildFinished)],
+            Phase::Building => {
+                vec![Input::Steered(run.steering.len()), save(random), observed(Observation::BuildFinished)]
+            }
             Phase::Checking => match self.told.take() {
-                Some(Observation::EmptyDiff) => vec![observed(Observation::EmptyDiff), result(run, UnitOutcome::NoChange)],
+                Some(Observation::EmptyDiff) => {
+                    vec![observed(Observation::EmptyDiff), result(run, UnitOutcome::NoChange)]
+                }
                 Some(observation) => vec![observed(observation)],
                 None if self.claims => vec![observed(Observation::ChecksPassed)],
                 None => vec![self.ask(Request::Check)],
@@ -97,7 +101,11 @@ impl Harness {
             Phase::Reviewing => {
                 self.rounds += 1;
                 let unresolved_blockers = (random.u8(..6) == 0).into();
-                vec![observed(Observation::ReviewFinished { round: self.rounds, unresolved_blockers, checks_green: true })]
+                vec![observed(Observation::ReviewFinished {
+                    round: self.rounds,
+                    unresolved_blockers,
+                    checks_green: true,
+                })]
             }
             Phase::MergeCheck => vec![result(run, UnitOutcome::PrOpen)],
             _ => vec![],

@@ -32,7 +32,10 @@ impl Books {
         require(MicroUsd(self.billed) <= run.caps.usd, "the spending cap is passed")?;
         require(run.elapsed_ms <= run.caps.time_ms, "the time cap is passed")?;
         require(run.attempts <= run.caps.attempts, "the cap on attempts is passed")?;
-        require(run.attempts >= before.attempts && run.elapsed_ms >= before.elapsed_ms, "an attempt or time is refunded")?;
+        require(
+            run.attempts >= before.attempts && run.elapsed_ms >= before.elapsed_ms,
+            "an attempt or time is refunded",
+        )?;
         require(!before.phase.is_terminal() || run.phase == before.phase, "an ended run moved")?;
         let is_repeat = command_id.is_some_and(|id| !self.obeyed.insert(id));
         require(!is_repeat || *step == Step::default(), "a command is obeyed twice")?;
@@ -51,13 +54,23 @@ impl Books {
         }
         require(self.landings <= 1, "the change lands twice")?;
 
-        let is_judged = |outcome| self.judged.as_ref().is_some_and(|judged| *judged == (outcome, run.work.head.clone()));
+        let is_judged =
+            |outcome| self.judged.as_ref().is_some_and(|judged| *judged == (outcome, run.work.head.clone()));
         let goes_out = step.effects.iter().any(|effect| matches!(effect, Effect::Publish | Effect::Land));
-        require(!(goes_out || run.phase == Phase::Done) || is_judged(Outcome::Verified), "a change goes out without a verdict")?;
-        require(run.phase != Phase::NoChange || is_judged(Outcome::NoChange), "no change is believed without a verdict")?;
+        require(
+            !(goes_out || run.phase == Phase::Done) || is_judged(Outcome::Verified),
+            "a change goes out without a verdict",
+        )?;
+        require(
+            run.phase != Phase::NoChange || is_judged(Outcome::NoChange),
+            "no change is believed without a verdict",
+        )?;
         require(!goes_out || run.order.tier != Tier::Ship || self.shipped, "a change goes out that nobody shipped")?;
         let needs_approval = run.order.tier != Tier::Auto && !run.order.quick;
         let is_approved = run.oracle.as_ref().is_some_and(|oracle| oracle.approved_by_person);
-        require(run.phase != Phase::Building || !needs_approval || is_approved, "it builds on tests that nobody approved")
+        require(
+            run.phase != Phase::Building || !needs_approval || is_approved,
+            "it builds on tests that nobody approved",
+        )
     }
 }

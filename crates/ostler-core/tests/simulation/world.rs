@@ -41,10 +41,20 @@ pub fn simulate(seed: u64, supervisor: Supervisor) -> Result<Run, String> {
     let mut random = Rng::with_seed(seed);
     let tier = random.choice([Tier::Auto, Tier::Tests, Tier::Ship]).unwrap();
     let (quick, land, review_rounds) = (random.bool(), random.bool(), random.u32(1..3));
-    let order = Order { id: "r".into(), base: "base".into(), start: "base".into(), tier, quick, land, review_rounds, ..Order::default() };
+    let order = Order {
+        id: "r".into(),
+        base: "base".into(),
+        start: "base".into(),
+        tier,
+        quick,
+        land,
+        review_rounds,
+        ..Order::default()
+    };
     let run = Run::new(order, Caps { usd: MicroUsd(1000), attempts: random.u32(1..5), ..Caps::default() });
     let (books, jobs, requests, sent) = Default::default();
-    let mut world = World { supervisor, random, now: 0, run, books, harness: None, jobs, requests, sent, store_fails_next: false };
+    let mut world =
+        World { supervisor, random, now: 0, run, books, harness: None, jobs, requests, sent, store_fails_next: false };
     world.play().map_err(|broken| format!("seed {seed}: {broken}\n{:?}", world.run))?;
     Ok(world.run)
 }
@@ -102,7 +112,9 @@ impl World {
                 let checked = frame.result.and_then(|result| serde_json::from_value::<Checked>(result).ok());
                 harness.told = checked.map(|checked| checked.observation);
             }
-            (Effect::SendOrder | Effect::Stop(_) | Effect::Reply(_), None) => return Err("no harness is listening".into()),
+            (Effect::SendOrder | Effect::Stop(_) | Effect::Reply(_), None) => {
+                return Err("no harness is listening".into());
+            }
             (Effect::Cancel, _) => self.jobs.retain(|(job, _)| matches!(job, Effect::Publish | Effect::Land)),
             (job, _) => self.jobs.push((job, self.run.work.head.clone())),
         }
@@ -144,14 +156,27 @@ impl World {
         let luck = self.random.u8(..16);
         match job {
             Effect::Admit => Input::Admitted,
-            Effect::Prepare => Input::Prepared((luck == 0).then(|| Verdict::new(Outcome::Unrunnable, "base", "base", true).into())),
+            Effect::Prepare => {
+                Input::Prepared((luck == 0).then(|| Verdict::new(Outcome::Unrunnable, "base", "base", true).into()))
+            }
             Effect::Publish => Input::Published(if luck == 0 { Err("it is locked".into()) } else { Ok(()) }),
-            Effect::Land => Input::Landed { verdict: None, result: if luck < 4 { Err(vec![]) } else { Ok(head.into()) } },
+            Effect::Land => {
+                Input::Landed { verdict: None, result: if luck < 4 { Err(vec![]) } else { Ok(head.into()) } }
+            }
             _ => {
-                let bad = [Outcome::Rejected, Outcome::Rejected, Outcome::Tampered, Outcome::Unrunnable, Outcome::MergeConflict, Outcome::NoChange];
+                let bad = [
+                    Outcome::Rejected,
+                    Outcome::Rejected,
+                    Outcome::Tampered,
+                    Outcome::Unrunnable,
+                    Outcome::MergeConflict,
+                    Outcome::NoChange,
+                ];
                 let outcome = bad.get(usize::from(luck)).copied().unwrap_or(Outcome::Verified);
                 let mut verdict = Verdict { patch: Some(head.into()), ..Verdict::new(outcome, "base", head, true) };
-                verdict.findings.extend((outcome == Outcome::Tampered).then(|| Finding::new(FindingKind::TestChanged, "t", "")));
+                verdict
+                    .findings
+                    .extend((outcome == Outcome::Tampered).then(|| Finding::new(FindingKind::TestChanged, "t", "")));
                 self.books.judged = Some((outcome, head.into()));
                 Input::Verdict(verdict.into())
             }

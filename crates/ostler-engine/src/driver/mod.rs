@@ -78,7 +78,9 @@ impl Driver {
     }
 
     pub fn view(&self) -> Result<RunView> {
-        let (step, lost_touch) = (self.step.borrow().clone(), lock(&self.state).lost_touch.clone());
+        // One lock at a time: `feed` takes these two in the other order.
+        let step = self.step.borrow().clone();
+        let lost_touch = lock(&self.state).lost_touch.clone();
         let waits = lost_touch.map(|problem| format!("stopped until the store can be written again: {problem}"));
         self.engine.view(self.run(), waits.or(step))
     }

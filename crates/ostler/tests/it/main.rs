@@ -2,11 +2,16 @@
 
 mod agents;
 mod decisions;
+mod harnesses;
 mod landing;
+mod limits;
 mod money;
 mod preflight;
+mod processes;
+mod recovery;
 mod runs;
 mod sandbox;
+mod space;
 mod steering;
 mod subscriptions;
 mod terminal;

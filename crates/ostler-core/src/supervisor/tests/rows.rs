@@ -29,7 +29,8 @@ fn at(phase: Phase) -> Story {
     story
 }
 
-const WITH_A_HARNESS: [Phase; 7] = [Provisioning, Spec, AwaitingOracleApproval, Building, Checking, Reviewing, MergeCheck];
+const WITH_A_HARNESS: [Phase; 7] =
+    [Provisioning, Spec, AwaitingOracleApproval, Building, Checking, Reviewing, MergeCheck];
 
 impl Story {
     fn event(&mut self, event: UnitEvent) -> &mut Self {
@@ -53,7 +54,8 @@ impl Story {
 
 #[test]
 fn each_observation_is_legal_in_one_phase() {
-    let review = |unresolved_blockers, checks_green| Observation::ReviewFinished { round: 1, unresolved_blockers, checks_green };
+    let review =
+        |unresolved_blockers, checks_green| Observation::ReviewFinished { round: 1, unresolved_blockers, checks_green };
     let rows = [
         (Observation::Provisioned, Provisioning, Spec),
         (Observation::OracleFrozen { test_files: vec![], needs_approval: false }, Spec, Building),
@@ -82,7 +84,8 @@ fn a_round_out_of_sequence_and_work_after_an_empty_diff_are_violations() {
 
 #[test]
 fn logs_findings_artifacts_and_errors_are_kept_and_move_nothing() {
-    let finding = ReviewFinding { round: 1, severity: Severity::Blocker, title: "t".into(), file: None, resolved: false };
+    let finding =
+        ReviewFinding { round: 1, severity: Severity::Blocker, title: "t".into(), file: None, resolved: false };
     for event in [
         UnitEvent::Log { stream: Stream::Agent, line: "a line".into() },
         UnitEvent::Finding(finding),
@@ -119,13 +122,18 @@ fn a_slow_or_disorderly_start_fails() {
     Story::queued(Tier::Auto).input(Input::Admitted).input(Input::Launched).wait(30_000).ends(Failed, HarnessFailed);
     Story::queued(Tier::Auto).input(Input::Admitted).hello(|_| {}).wait(30_000).ends(Failed, HarnessFailed);
     Story::queued(Tier::Auto).input(Input::Admitted).hello(|_| {}).input(Input::Exited).is(Failed, Some(HarnessFailed));
-    Story::queued(Tier::Auto).input(Input::Admitted).hello(|_| {}).observe(Observation::Provisioned).ends(Failed, ProtocolViolation);
+    Story::queued(Tier::Auto)
+        .input(Input::Admitted)
+        .hello(|_| {})
+        .observe(Observation::Provisioned)
+        .ends(Failed, ProtocolViolation);
     at(Provisioning).wait(600_000).ends(Failed, HarnessFailed);
 }
 
 #[test]
 fn a_gate_that_is_not_due_is_a_violation() {
-    let gate = Request::Gate(GateRequest { gate: Gate::Oracle, test_files: vec![], hash: "h".into(), summary: "s".into() });
+    let gate =
+        Request::Gate(GateRequest { gate: Gate::Oracle, test_files: vec![], hash: "h".into(), summary: "s".into() });
     for phase in WITH_A_HARNESS {
         at(phase).ask(gate.clone()).ends(Failed, ProtocolViolation);
     }
@@ -133,7 +141,8 @@ fn a_gate_that_is_not_due_is_a_violation() {
 
 #[test]
 fn the_gates_answer_reaches_the_harness_once() {
-    let reply = |approved, edited_test_files| [Effect::Reply(Frame::reply(7, GateReply { approved, edited_test_files }))];
+    let reply =
+        |approved, edited_test_files| [Effect::Reply(Frame::reply(7, GateReply { approved, edited_test_files }))];
     let mut story = at(AwaitingOracleApproval);
     assert_eq!(story.command(Command::Reject { note: None }).is(Spec, None).effects, reply(false, vec![]));
     story.refused(Command::Approve);
@@ -146,11 +155,27 @@ fn the_gates_answer_reaches_the_harness_once() {
 
 #[test]
 fn the_command_matrix() {
-    let commands = [Command::Abandon, Command::Halt, resume(), Command::Approve, Command::Reject { note: None }, Command::Ship, Command::Land];
+    let commands = [
+        Command::Abandon,
+        Command::Halt,
+        resume(),
+        Command::Approve,
+        Command::Reject { note: None },
+        Command::Ship,
+        Command::Land,
+    ];
     let rows = [Queued, Provisioning, Spec, Building, Checking, Reviewing, MergeCheck].map(|phase| (phase, "yy-----"));
-    let more = [(AwaitingOracleApproval, "yy-yy--"), (PrOpen, "y------"), (NeedsHuman, "yyy----"), (Phase::Halted, "yyy----"), (Done, "------y"), (Failed, "-------")];
+    let more = [
+        (AwaitingOracleApproval, "yy-yy--"),
+        (PrOpen, "y------"),
+        (NeedsHuman, "yyy----"),
+        (Phase::Halted, "yyy----"),
+        (Done, "------y"),
+        (Failed, "-------"),
+    ];
     for (phase, expected) in rows.into_iter().chain(more) {
-        let answer = |command: &Command| if at(phase).run.handle(0, command.clone().into()).is_ok() { 'y' } else { '-' };
+        let answer =
+            |command: &Command| if at(phase).run.handle(0, command.clone().into()).is_ok() { 'y' } else { '-' };
         assert_eq!(commands.iter().map(answer).collect::<String>(), expected, "in {phase}");
     }
     for phase in WITH_A_HARNESS.into_iter().chain([Queued, NeedsHuman]) {
@@ -192,7 +217,9 @@ fn a_result_must_fit_the_phase_and_a_failure_fits_any() {
     for phase in WITH_A_HARNESS {
         at(phase).result(UnitOutcome::NoChange, None).ends(Failed, ProtocolViolation);
         at(phase).result(UnitOutcome::PrOpen, None).ends(Failed, ProtocolViolation);
-        for (scope, reason) in [(Scope::Agent, AgentFailed), (Scope::Harness, HarnessFailed), (Scope::System, SystemError)] {
+        for (scope, reason) in
+            [(Scope::Agent, AgentFailed), (Scope::Harness, HarnessFailed), (Scope::System, SystemError)]
+        {
             let mut story = at(phase);
             story.result(UnitOutcome::Failed, Some(Failure { scope, detail: "its words".into() })).ends(Failed, reason);
             assert_eq!(story.run.detail.as_deref(), Some("its words"));
