@@ -141,7 +141,9 @@ def time_crowd(folder: Path, runs: int) -> None:
     ids = [start(number) for number in range(runs)]
     working = most_working = 1
     while working:
-        working = sum(run["step"] == "ready" for run in json.loads(ostler(folder, "list", "--json", "--limit", str(runs))))
+        working = sum(
+            run["step"] == "ready" for run in json.loads(ostler(folder, "list", "--json", "--limit", str(runs)))
+        )
         most_working = max(working, most_working)
         time.sleep(0.5)
     for run_id in ids:

@@ -44,7 +44,7 @@ pub fn fake(mode: Mode) {
     let (sender, frames) = channel();
     std::thread::spawn(move || {
         let lines = std::io::stdin().lines().map_while(Result::ok);
-        lines.filter_map(|line| serde_json::from_str(&line).ok()).try_for_each(|frame| sender.send(frame)).ok()
+        lines.filter_map(|line| serde_json::from_str(&line).ok()).try_for_each(|frame| sender.send(frame).ok())
     });
     Fake { mode, frames }.serve();
 }

@@ -52,7 +52,7 @@ const CASES: [(Case, &str); 7] = [
 /// `patience` is how long the harness may stay silent, or take to exit.
 pub async fn check(command: &[String], patience: Duration) -> Vec<CaseResult> {
     let run = async |(case, name)| {
-        let (status, detail) = match async { Peer::start(command, patience).await?.play(case).await }.await {
+        let (status, detail) = match try_case(case, command, patience).await {
             Ok(None) => ("passed", None),
             Ok(Some(why)) => ("skipped", Some(why.into())),
             Err(detail) => ("failed", Some(detail)),
@@ -60,6 +60,14 @@ pub async fn check(command: &[String], patience: Duration) -> Vec<CaseResult> {
         CaseResult { name, status, detail }
     };
     futures_util::future::join_all(CASES.map(run)).await
+}
+
+async fn try_case(case: Case, command: &[String], patience: Duration) -> Finding<Skip> {
+    let mut peer = Peer::start(command, patience).await?;
+    peer.play(case).await.map_err(|why| {
+        let stderr = ostler_sandbox::read_untrusted(&peer.folder.path().join("stderr"), 1 << 20).unwrap_or_default();
+        format!("{why}\n{}", ostler_core::text::tail(&stderr, 500)).trim_end().into()
+    })
 }
 
 struct Peer {
@@ -91,8 +99,8 @@ impl Peer {
         let mut process =
             tokio::process::Command::new(if program.contains('/') { locate(program) } else { program.into() });
         process.args(arguments.iter().map(locate)).current_dir(desk).envs(ostler_git::Identity::default().variables());
-        let spawned =
-            process.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn();
+        let stderr = std::fs::File::create(folder.path().join("stderr")).map_err(|error| failed(&error))?;
+        let spawned = process.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).kill_on_drop(true).spawn();
         let mut child = spawned.map_err(|error| failed(&error))?;
         let stdout = Lines::new(child.stdout.take().ok_or("it has no output")?);
         Ok(Self { stdin: child.stdin.take(), child, stdout, monitor: Monitor::default(), patience, folder })
@@ -120,7 +128,7 @@ impl Peer {
         Ok(None)
     }
 
-    async fn play(mut self, case: Case) -> Finding<Skip> {
+    async fn play(&mut self, case: Case) -> Finding<Skip> {
         if case == Case::VersionRefused {
             self.send(Frame::request(
                 1,
@@ -179,7 +187,7 @@ impl Peer {
                 for effect in run.handle(0, input).map(|step| step.effects).unwrap_or_default() {
                     match effect {
                         Effect::SendOrder => self.send_order(&run).await,
-                        Effect::Reply(frame) => self.send(frame).await,
+                        Effect::Reply(frame) => self.send(*frame).await,
                         _ => {}
                     }
                 }

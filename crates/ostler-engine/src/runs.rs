@@ -109,13 +109,11 @@ impl Engine {
                 available.choose(agent)?
             })?;
         }
-        // A harness that cannot resume leaves the run paused, and not failed.
+        // A harness that is unhealthy leaves the run paused, and not failed.
         if let (Command::Resume { .. }, Some(harness)) =
             (&command, harness.filter(|_| *agent == AgentRequest::default()))
-            && !self.probe(&driver.context().await?.verifier.sandbox, &harness).await?.capabilities.resume
         {
-            return Err(Problem::refused("this run's harness cannot resume")
-                .hint(format!("`ostler resume {id} --agent NAME` hands the work to an agent.")));
+            self.probe(&driver.context().await?.verifier.sandbox, &harness).await?;
         }
         driver.feed(Input::Command { id: command_id, command })?;
         driver.view()

@@ -144,11 +144,10 @@ impl Folder<'_> {
     fn go(&self) -> Option<Toolchain> {
         self.texts.get("go.mod")?;
         let downloads = self.has("go.sum") && !self.has("vendor/modules.txt");
-        Some(Toolchain {
-            name: "go",
-            check: Some("go test ./...".into()),
-            setup: downloads.then(|| "go mod download".into()),
-        })
+        // Go compiles its own standard library. Done here, that is not repeated for every check.
+        let warm_up = "(go test -run '^$' testing/iotest || true)";
+        let setup = if downloads { format!("go mod download && {warm_up}") } else { warm_up.into() };
+        Some(Toolchain { name: "go", check: Some("go test ./...".into()), setup: Some(setup) })
     }
 
     fn make(&self) -> Option<Toolchain> {

@@ -7,6 +7,9 @@ use crate::{file_name, pattern};
 
 /// The line that names a program or dependency that the sandbox lacks.
 pub(crate) fn missing_piece(finished: &Finished, inventory: &Inventory, files: &Files) -> Option<String> {
+    if inventory.is_too_large {
+        return Some("its test report is past the limit of 256 MiB or a million tests".into());
+    }
     if let Some(copy) = &inventory.imported_copy {
         return Some(format!(
             "the tests import {copy} and not the repository's own code; install the project with `pip install -e .`"

@@ -146,7 +146,8 @@ impl Verifier {
             is_repeatable &= !finished.output.contains("No space left on device")
                 && cannot_start.is_none()
                 && finished.exit.is_some_and(|exit| !exit.was_killed());
-            let (name, exited_zero, ending) = (check.name.clone(), finished.passed(), finished.ending());
+            let (name, exited_zero) = (check.name.clone(), finished.passed() && !inventory.is_too_large);
+            let ending = cannot_start.clone().filter(|_| inventory.is_too_large).unwrap_or_else(|| finished.ending());
             suite.push(CheckRun { name, exited_zero, ending, cannot_start, output: finished.output, inventory });
         }
         if trial.holdout.is_some() {

@@ -220,7 +220,7 @@ impl Turn<'_> {
                     corrections: self.run.corrections.clone(),
                     frozen_files: self.run.oracle.iter().flat_map(|oracle| oracle.files.clone()).collect(),
                 };
-                self.step.effects.push(Effect::Reply(Frame::reply(id, brief)));
+                self.step.effects.push(Effect::Reply(Frame::reply(id, brief).into()));
             }
             (Request::Prepare, Phase::Spec | Phase::Building) => {
                 live.waiting = Some(id);

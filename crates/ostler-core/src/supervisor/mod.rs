@@ -95,7 +95,7 @@ pub enum Effect {
     /// Start a harness and send `initialize`. [`Input::Exited`] must follow sooner or later.
     Spawn,
     SendOrder,
-    Reply(Frame),
+    Reply(Box<Frame>),
     /// Send the request, if any, close the harness's input, and kill it after a grace.
     Stop(Option<&'static str>),
     Prepare,

@@ -13,7 +13,9 @@ impl Turn<'_> {
             return;
         }
         match (unrunnable, self.stop_waiting()) {
-            (None, asked_by) => self.step.effects.extend(asked_by.map(|id| Effect::Reply(Frame::reply(id, Empty {})))),
+            (None, asked_by) => {
+                self.step.effects.extend(asked_by.map(|id| Effect::Reply(Frame::reply(id, Empty {}).into())))
+            }
             (Some(verdict), _) => {
                 self.end(Reason::ChecksUnrunnable, verdict.summary());
                 self.record(*verdict);
@@ -66,7 +68,7 @@ impl Turn<'_> {
     }
 
     fn tell(&mut self, id: u64, observation: Observation) {
-        self.step.effects.push(Effect::Reply(Frame::reply(id, Checked { observation })));
+        self.step.effects.push(Effect::Reply(Frame::reply(id, Checked { observation }).into()));
     }
 
     fn record(&mut self, verdict: Verdict) {

@@ -19,13 +19,7 @@ const GIT_TIME_MAX: Duration = Duration::from_secs(300);
 /// Far above any change that an agent makes, even with the whole history in it.
 const BUNDLE_BYTES_MAX: u64 = 2 << 30;
 
-/// Sets `$work` to where the harness works, and `$draft` to a commit of all that is there. `$1` is its folder.
-const FIND_WORK: &str = r#"set -e; top=$PWD
-clone=$(find "$1" "$TMPDIR" "$HOME" -xdev -maxdepth 3 -name .git -type d ! -path "$top/*" ! -path "$HOME/.*" 2>/dev/null | head -n 1)
-work=${clone:+${clone%/.git}}; work=${work:-$top}
-draft=$(cd "$work"; export GIT_INDEX_FILE="$(mktemp -u)"; git read-tree HEAD; git add -A; git commit-tree -p HEAD -m Autosave "$(git write-tree)")
-[ "$work" = "$top" ] || git -c protocol.version=2 fetch -q "$work" "$draft"
-"#;
+const FIND_WORK: &str = include_str!("find_work.sh");
 
 pub(crate) struct Desk<'a> {
     context: &'a Context,
@@ -72,12 +66,13 @@ impl<'a> Desk<'a> {
     }
 
     /// Runs a script in the checkout, with the harness's view. Its first argument is the harness's folder.
-    async fn git(&self, script: &str, arguments: &[&str]) -> Result<()> {
+    async fn git(&self, run: &Run, script: &str, arguments: &[&str]) -> Result<()> {
         let (verifier, mut argv) = (&self.context.verifier, shell(script));
         argv.extend(["git".into(), self.folder()].into_iter().chain(arguments.iter().map(ToString::to_string)));
         let mut job =
             Job { mounts: vec![verifier.shared_objects()], ..Job::new(self.checkout.path(), &self.scratch, argv) };
-        job.environment.extend(self.identity());
+        let known = [&*run.work.head, &run.order.start, &run.order.base].join(" ");
+        job.environment.extend(self.identity().chain([("KNOWN".into(), known)]));
         let finished = verifier.run_to_end(job, GIT_TIME_MAX, |_| {}).await?;
         finished.passed().then_some(()).ok_or_else(|| Problem::refused(finished.output))
     }
@@ -88,9 +83,9 @@ impl<'a> Desk<'a> {
 
     /// The commit that `script` puts on a branch of the checkout's.
     async fn commit_from(&self, run: &Run, script: &str, arguments: &[&str]) -> Result<String> {
-        self.git(&format!("{script}\ngit update-ref refs/heads/for-ostler \"$commit\""), arguments).await?;
+        self.git(run, &format!("{script}\ngit update-ref refs/heads/for-ostler \"$commit\""), arguments).await?;
         let (exported, _) = self.saver(run).export().await?;
-        self.git("git update-ref -d refs/heads/for-ostler", &[]).await?;
+        self.git(run, "git update-ref -d refs/heads/for-ostler", &[]).await?;
         let found = exported.refs.into_iter().find(|(name, _)| name == "refs/heads/for-ostler");
         let (_, commit) = found.ok_or_else(|| Problem::refused("the commit could not be read"))?;
         self.context.verifier.mirror.keep(&run.order.id, &[&commit]).await?;
@@ -103,17 +98,33 @@ impl<'a> Desk<'a> {
         Ok(Save { draft: Some(draft), ..run.work.clone() })
     }
 
-    /// Writes the files that a person edited at the gate to where the harness works.
+    /// Writes the files that a person edited at the gate to where the harness works, and commits them for a later clone.
     pub async fn bring_in_edits(&self, run: &Run) -> Result<()> {
         let (mirror, Some(oracle)) = (&self.context.verifier.mirror, &run.oracle) else { return Ok(()) };
         let names: Vec<String> = oracle.files.iter().map(|file| format!("{}:{file}", oracle.commit)).collect();
         for (file, content) in oracle.files.iter().zip(mirror.read(&names).await?) {
             let Some(content) = content else { continue };
             ostler_sandbox::write_within(&self.scratch.exchange(), ".edited".as_ref(), &mut &content[..], 0o644)?;
-            let place = r#"for folder in "$top" "$work"; do mkdir -p "$(dirname "$folder/$2")"; cat "$1/.edited" >"$folder/$2"; done; rm "$1/.edited""#;
-            self.git(&format!("{FIND_WORK}{place}"), &[file]).await?;
+            let place = r#"echo "$folders" | while IFS= read -r folder; do
+                    mkdir -p "$(dirname "$folder/$2")"; cat "$1/.edited" >"$folder/$2"
+                done
+                rm "$1/.edited"; export GIT_LITERAL_PATHSPECS=1; git add -f -- "$2"
+                git diff --cached --quiet -- "$2" || git commit -qnm "Edit the tests for the task" -- "$2"
+                [ "$work" = "$top" ] || git update-ref refs/ostler/unchanged HEAD"#;
+            self.git(run, &format!("{FIND_WORK}{place}"), &[file]).await?;
         }
-        Ok(())
+        self.note_as_given(run)
+    }
+
+    /// Records that the harness has the run's present head.
+    pub fn note_as_given(&self, run: &Run) -> Result<()> {
+        Ok(std::fs::write(self.scratch.own("given"), &run.work.head)?)
+    }
+
+    /// A person edited the tests, and the harness was gone before it could be told.
+    fn lacks_edits(&self, run: &Run) -> bool {
+        run.oracle.as_ref().is_some_and(|oracle| oracle.approved_by_person && oracle.commit == run.work.head)
+            && std::fs::read_to_string(self.scratch.own("given")).is_ok_and(|given| given != run.work.head)
     }
 
     /// `path` is resolved as the harness would resolve it, and so can name nothing of the host's.
@@ -132,11 +143,15 @@ impl<'a> Desk<'a> {
         })
     }
 
-    /// Once the harness has gone without delivering: brings a clone's work into the checkout, and saves that.
+    /// Once the harness has gone without delivering: brings a clone's work into the checkout, and saves that. The
+    /// work of any second clone is kept on a side branch.
     pub async fn save(&self, run: &Run, subject: Option<&String>) -> Result<Save> {
-        let gather =
-            format!(r#"{FIND_WORK}[ "$work" = "$top" ] || {{ git reset -q --hard "$draft"; git reset -q HEAD~; }}"#);
-        if self.git(&gather, &[]).await.is_err() {
+        let edits = if self.lacks_edits(run) { self.bring_in_edits(run).await } else { Ok(()) };
+        let gather = format!(
+            r#"{FIND_WORK}for other in $others; do git branch -f "harness-work-$other" "$other"; done
+            [ "${{work:-$top}}" = "$top" ] || {{ git reset -q --hard "$draft"; git reset -q HEAD~; }}"#
+        );
+        if edits.and(self.git(run, &gather, &[]).await).is_err() {
             // What git cannot read is set aside for a person, and not removed.
             let aside = Self::root(self.context, &format!("{}-unread-{}", run.order.id, crate::now()));
             ostler_sandbox::copy_tree(&Self::root(self.context, &run.order.id), &aside).await?;

@@ -8,13 +8,13 @@ mod registry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ostler_core::run::Reason;
+use ostler_core::run::{Reason, Save};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_protocol::{Delivery, Inbound, Observation, Request, UnitEvent, UnitOutcome, UnitResult};
 use ostler_record::{Event, Kind, Status};
 use ostler_sandbox::Process;
-use ostler_verify::Placement;
+use ostler_verify::{Placement, Verifier};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 
@@ -48,6 +48,7 @@ pub(crate) async fn run(
     ears: &Ears,
     orders: mpsc::UnboundedReceiver<String>,
 ) -> Result<()> {
+    commit_draft(driver, context).await?;
     let (run, verifier) = (driver.run(), &context.verifier);
     let set_out = async {
         if let Some(unrunnable) = driver.prepare().await? {
@@ -61,6 +62,7 @@ pub(crate) async fn run(
     };
     let Some(workspace) = ears.stopped.run_until_cancelled(set_out).await.transpose()?.flatten() else { return Ok(()) };
     let desk = Desk::open(context, &run.order.id, &workspace.checkout)?;
+    desk.note_as_given(&run)?;
     workspace.checkout.claim(&run.order.id)?;
     ears.set_url(verifier.sandbox.workspace(workspace.checkout.path()).display().to_string());
 
@@ -86,6 +88,16 @@ pub(crate) async fn run(
     workspace.checkout.release()?;
     desk.clear()?;
     followed
+}
+
+/// A harness that clones the checkout gets only what is committed.
+async fn commit_draft(driver: &Arc<Driver>, context: &Context) -> Result<()> {
+    let (run, Verifier { mirror, identity, .. }) = (driver.run(), &context.verifier);
+    let Some(draft) = &run.work.draft else { return Ok(()) };
+    let subject = text::subject(&run.order.title).unwrap_or_default();
+    let head = mirror.commit(&mirror.tree_of(draft).await?, &[&run.work.head], &subject, identity).await?;
+    mirror.keep(&run.order.id, &[&head]).await?;
+    driver.feed(Input::Saved(Save { head, draft: None, ..run.work }))
 }
 
 impl Conversation<'_> {
@@ -123,6 +135,9 @@ impl Conversation<'_> {
                     _ = pulse.tick() => {
                         if std::mem::take(&mut self.has_spoken) || driver.budget.is_busy() || self.session.take_activity() {
                             driver.keep_alive();
+                        } else {
+                            // Stores the time used, which a crash would otherwise refund.
+                            driver.tell(Input::Tick);
                         }
                     }
                     Ok(()) = alarms.changed() => {

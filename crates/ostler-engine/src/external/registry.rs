@@ -72,7 +72,7 @@ impl Engine {
             .unwrap_or_else(|_| Err("it did not answer initialize in time".into()));
         answer.map_err(|why| {
             Problem::refused(format!("the harness is unhealthy: {why}\n{last_words}").trim_end())
-                .hint("`ostler harness check -- COMMAND` tests it.")
+                .hint("It sees only its own file, and what `read` under [sandbox] in config.toml lists.")
         })
     }
 }

@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use crate::{Project, file_name};
 
+type Parser = fn(&str) -> Option<Value>;
+
 const PACKAGE_JSON: &[&str] =
     &["scripts", "jest", "mocha", "ava", "tap", "vitest", "babel", "c8", "nyc", "config", "packageManager"];
 const PYPROJECT: &[&str] = &[
@@ -40,10 +42,10 @@ pub(super) fn compose(path: &Path, code: &[u8], tests: Option<&[u8]>, project: &
     // A new package has no frozen form. A new pyproject.toml or setup.cfg can reconfigure the old tests.
     let (code, tests) = (text(code), text(tests.or(matches!(name, "pyproject.toml" | "setup.cfg").then_some(b""))?));
     let from_toml = |text: &str| serde_json::to_value(text.parse::<toml::Table>().ok()?).ok();
-    let (keys, parse): (_, &dyn Fn(&str) -> Option<Value>) = match name {
-        "package.json" => (PACKAGE_JSON, &|text| serde_json::from_str(text).ok()),
-        "pyproject.toml" => (PYPROJECT, &from_toml),
-        "Cargo.toml" => (CARGO, &from_toml),
+    let (keys, parse): (_, Parser) = match name {
+        "package.json" => (PACKAGE_JSON, |text| serde_json::from_str(text).ok()),
+        "pyproject.toml" => (PYPROJECT, from_toml),
+        "Cargo.toml" => (CARGO, from_toml),
         _ => return compose_ini(&code, &tests),
     };
     let (original, tests) = (parse(&code)?, parse(&tests)?);

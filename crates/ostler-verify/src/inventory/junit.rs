@@ -1,6 +1,6 @@
 //! JUnit XML reports that a check wrote.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::BufRead;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -9,9 +9,6 @@ use quick_xml::events::{BytesStart, Event};
 use walkdir::WalkDir;
 
 use super::{Inventory, Status, Test};
-
-/// Reports carry captured output, and so can be large.
-const REPORT_BYTES_MAX: u64 = 256 << 20;
 
 /// Reads the reports under `folder` that were written after `since`. One that was committed proves nothing.
 pub(super) fn read_new(folder: &Path, since: SystemTime, inventory: &mut Inventory) {
@@ -24,8 +21,10 @@ pub(super) fn read_new(folder: &Path, since: SystemTime, inventory: &mut Invento
         let changed = |found: std::fs::Metadata| {
             SystemTime::UNIX_EPOCH + Duration::new(found.ctime() as u64, found.ctime_nsec() as u32)
         };
-        if file.metadata().is_ok_and(|found| changed(found) > since) {
-            read(BufReader::new(file.take(REPORT_BYTES_MAX)), inventory);
+        if file.metadata().is_ok_and(|found| changed(found) > since)
+            && let Some(report) = inventory.admit(file)
+        {
+            read(report, inventory);
         }
     }
 }

@@ -8,6 +8,8 @@ mod report;
 mod tap;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::BufReader;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -16,8 +18,10 @@ use ostler_record::Redactor;
 pub(crate) use probes::Probes;
 use serde::{Deserialize, Serialize};
 
-/// Ten times the largest suites in the wild. Past it a check is not believed.
+/// Ten times the largest suites in the wild. Past it a check is refused.
 const TESTS_MAX: usize = 1_000_000;
+/// Fits that many tests with long names, or fewer with their captured output.
+const REPORT_BYTES_MAX: u64 = 256 << 20;
 const NAME_CHARS_MAX: usize = 500;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +73,8 @@ pub(crate) struct Inventory {
     pub canaries: BTreeSet<String>,
     /// The tests imported an installed copy of the project, and so say nothing about the checkout.
     pub imported_copy: Option<String>,
+    /// A report passed a limit, and so was not read whole.
+    pub is_too_large: bool,
     #[serde(skip)]
     repeats: BTreeMap<String, u32>,
 }
@@ -78,7 +84,7 @@ impl Inventory {
     fn add(&mut self, id: &str, test: impl Into<Test>) {
         self.has_runner = true;
         if self.tests.len() >= TESTS_MAX {
-            self.anomalies.insert(format!("more than {TESTS_MAX} tests were reported"));
+            self.is_too_large = true;
             return;
         }
         let mut id = text::first_line(&id.replace(['\n', '\r'], " "), NAME_CHARS_MAX).unwrap_or_default();
@@ -87,6 +93,12 @@ impl Inventory {
             id = format!("{id} #{count}");
         }
         self.tests.insert(id, test.into());
+    }
+
+    /// `None` for a report that is too large to read.
+    fn admit(&mut self, report: File) -> Option<BufReader<File>> {
+        self.is_too_large |= report.metadata().is_ok_and(|found| found.len() > REPORT_BYTES_MAX);
+        (!self.is_too_large).then(|| BufReader::new(report))
     }
 
     /// How a test fared. One whose file or package did not load has failed.

@@ -1,15 +1,12 @@
 //! The JSON lines that Ostler's probes write from inside Python and Node runners.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Read};
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::{Inventory, Test};
-
-/// A million tests with long names.
-const REPORT_BYTES_MAX: u64 = 256 << 20;
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -38,9 +35,9 @@ enum Line {
 }
 
 pub(super) fn read(file: &Path, inventory: &mut Inventory) {
-    let Ok(file) = ostler_sandbox::open_untrusted(file) else { return };
+    let Some(report) = ostler_sandbox::open_untrusted(file).ok().and_then(|file| inventory.admit(file)) else { return };
     let mut open: BTreeMap<String, i64> = BTreeMap::new();
-    for line in BufReader::new(file.take(REPORT_BYTES_MAX)).split(b'\n').map_while(Result::ok) {
+    for line in report.split(b'\n').map_while(Result::ok) {
         match serde_json::from_slice(&line) {
             Ok(Line::Begin { runner }) => *open.entry(runner).or_default() += 1,
             Ok(Line::End { runner }) => *open.entry(runner).or_default() -= 1,

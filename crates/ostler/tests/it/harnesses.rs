@@ -142,3 +142,52 @@ fn the_work_in_a_clone_survives_a_crash_and_a_false_bundle() {
         world.ostler(&["diff"]).says("+Do the task");
     }
 }
+
+/// The documented harness, which runs `script` in its own folder where it would commit, and exits if that fails.
+fn doing(script: &str) -> World {
+    let step = format!("subprocess.run({}, shell=True, check=True); git(\"add\", \"-A\")", json!(script));
+    with_script(checked_by("true"), &example().replace("git(\"add\", \"-A\")", &step))
+}
+
+#[test]
+fn work_is_found_wherever_it_is_and_a_strangers_repository_is_not_taken_for_it() {
+    let stranger = "git init -q a; git -C a commit -q --allow-empty -m Fixture";
+    for place in [
+        "rm -rf clone; cd /workspace",
+        "mkdir -p ~/.deep/er; mv clone ~/.deep/er; cd ~/.deep/er/clone",
+        "rm -rf clone; git -C /workspace worktree add -q /tmp/side; cd /tmp/side",
+    ] {
+        let world = doing(&format!("{stranger}; {place}; echo found >work; exit 1"));
+        run(&world, &[]).exits(3);
+        assert!(!world.ostler(&["diff"]).says("+found").stdout.contains("deleted"));
+    }
+}
+
+#[test]
+fn a_harness_that_clones_gets_the_saved_work_back() {
+    let world = doing("cd clone; test -e first || { echo kept >first; exit 1; }");
+    run(&world, &["--land"]).exits(3);
+    world.ostler(&["resume"]).exits(0);
+    assert_eq!(world.read("first"), "kept\n");
+}
+
+#[test]
+fn a_quiet_harnesss_time_outlives_the_daemon() {
+    let world = doing("sleep 600");
+    let id = run(&world, &["--detach"]).id();
+    let elapsed = || world.show(&id)["elapsed_ms"].as_u64().unwrap();
+    ostler_testkit::eventually("a second is counted", || (elapsed() > 1000).then_some(()));
+    world.kill_daemon();
+    assert!(elapsed() > 1000);
+}
+
+#[test]
+fn edited_tests_reach_a_harness_that_starts_after_a_restart() {
+    let world = with_fake("conformant");
+    run(&world, &["--tier", "tests", "--land"]).exits(3);
+    world.kill_daemon();
+    world.write("../edits/tests/mine.sh", "true\n");
+    world.ostler(&["approve", "--edited", "../edits"]).exits(0);
+    world.ostler(&["wait"]).exits(0);
+    assert_eq!(world.read("tests/mine.sh"), "true\n");
+}

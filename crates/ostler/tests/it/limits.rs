@@ -1,4 +1,4 @@
-//! Limits on each sandbox.
+//! Limits on each sandbox, and on what comes out of it.
 
 use crate::*;
 
@@ -20,4 +20,10 @@ fn a_sandbox_that_passes_a_limit_is_stopped_and_its_work_kept() {
         world.ostler(&["diff"]).says("+kept");
         world.ostler(&["doctor"]).says(limit.rsplit(' ').next().unwrap());
     }
+}
+
+#[test]
+fn a_report_past_its_limit_is_refused_and_not_read_in_part() {
+    let world = checked_by("test ! -e work || truncate -s 300M report.xml");
+    assert!(world.quick("touch work", &[]).says("256 MiB").code != 0);
 }

@@ -145,11 +145,14 @@ fn checks_are_detected() {
             &[("requirements.txt", "six"), ("a_test.py", "")],
             "setup = \"python3 -m venv .venv && .venv/bin/pip install -r requirements.txt pytest\"\n\n[checks]\ntest = \"python3 -m pytest\"\n",
         ),
-        (&[("go.mod", "module a"), ("Makefile", "test:\n")], "[checks]\ntest = \"go test ./...\"\n"),
+        (
+            &[("go.mod", "module a"), ("Makefile", "test:\n")],
+            "setup = \"(go test -run '^$' testing/iotest || true)\"\n\n[checks]\ntest = \"go test ./...\"\n",
+        ),
         (&[("Makefile", "all:\ncheck: all\n")], "[checks]\ntest = \"make check\"\n"),
         (
             &[("my api/go.mod", ""), ("web/Makefile", "test:\n")],
-            "[checks]\n\"my api/go\" = \"(cd 'my api' && go test ./...)\"\n\"web/make\" = \"(cd web && make test)\"\n",
+            "setup = \"(cd 'my api' && (go test -run '^$' testing/iotest || true))\"\n\n[checks]\n\"my api/go\" = \"(cd 'my api' && go test ./...)\"\n\"web/make\" = \"(cd web && make test)\"\n",
         ),
     ];
     for (files, expected) in projects {

@@ -91,7 +91,8 @@ fn install_writes_a_user_service() {
     );
 }
 
-/// Each session of the agent adds a numbered line, and prints it once it is written.
+/// The kills are spread over the time that a whole run takes. Each session of the agent adds a numbered line,
+/// and prints it once it is written.
 #[test]
 fn the_daemon_can_be_killed_at_any_instant() {
     let points = std::env::var("KILLS").map_or(12, |points| points.parse().unwrap());
@@ -103,7 +104,7 @@ fn the_daemon_can_be_killed_at_any_instant() {
         world.ostler(&["wait", &id]).exits(0);
         started.elapsed()
     });
-    let (whole, phases) = (whole.last().unwrap(), &mut std::collections::BTreeMap::new());
+    let (whole, phases) = (whole.min().unwrap(), &mut std::collections::BTreeMap::new());
     for seed in 0..points {
         let (before, pid) = (world.sh("git rev-parse HEAD"), world.daemon_pid());
         let id = world.start(&script(&seed.to_string()), &["--land"]);
@@ -129,4 +130,15 @@ fn the_daemon_can_be_killed_at_any_instant() {
         );
     }
     println!("killed in (phase, landing): {phases:?}");
+}
+
+#[test]
+fn tests_edited_after_a_restart_are_the_ones_that_land() {
+    let mut world = shop();
+    world.run(&staged(&add_test("a quarter off", 25, 751), FIX, APPROVE), &["--tier", "tests", "--land"]).exits(3);
+    world.kill_daemon();
+    world.set("EDITOR", "sed -i s/751/750/");
+    world.ostler(&["approve", "--edit"]).exits(0);
+    world.ostler(&["wait"]).exits(0);
+    assert!(world.read("tests/run.sh").contains(" 750"));
 }

@@ -141,8 +141,9 @@ fn a_gate_that_is_not_due_is_a_violation() {
 
 #[test]
 fn the_gates_answer_reaches_the_harness_once() {
-    let reply =
-        |approved, edited_test_files| [Effect::Reply(Frame::reply(7, GateReply { approved, edited_test_files }))];
+    let reply = |approved, edited_test_files| {
+        [Effect::Reply(Frame::reply(7, GateReply { approved, edited_test_files }).into())]
+    };
     let mut story = at(AwaitingOracleApproval);
     assert_eq!(story.command(Command::Reject { note: None }).is(Spec, None).effects, reply(false, vec![]));
     story.refused(Command::Approve);
