@@ -134,21 +134,18 @@ def time_crowd(folder: Path, runs: int) -> None:
     (Path(os.environ["OSTLER_HOME"]) / "config.toml").write_text(f"max_runs = {runs}\n")
 
     def start(number: int) -> str:
-        script = f"echo ready; sleep 20; echo {number} >crowd{number}"
+        script = f"sleep 20.01; echo {number} >crowd{number}"
         started = ostler(folder, "run", "Edit", "--quick", "--land", "--detach", "--json", "--agent-cmd", script)
         return str(json.loads(started)["id"])
 
     ids = [start(number) for number in range(runs)]
-    working = most_working = 1
-    while working:
-        working = sum(
-            run["step"] == "ready" for run in json.loads(ostler(folder, "list", "--json", "--limit", str(runs)))
-        )
-        most_working = max(working, most_working)
+    working = [0]
+    while working[-1] or not any(working):
+        working.append(int(sh("grep -lsaxz '20[.]01' /proc/[0-9]*/cmdline | wc -l", folder)))
         time.sleep(0.5)
     for run_id in ids:
         ostler(folder, "wait", run_id)
-    report(f"{runs} runs at once: agents at work together", most_working, "")
+    report(f"{runs} runs at once: agents at work together", max(working), "")
     report("  landed", sum((folder / f"crowd{number}").exists() for number in range(runs)), "")
     report("  the daemon's peak", daemon_mib(folder, "VmHWM"), "MiB")
 
