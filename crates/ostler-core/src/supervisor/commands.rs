@@ -124,7 +124,7 @@ impl Turn<'_> {
         let raise = |problem: String, flag: String| {
             Err(Refusal { problem: format!("run {id} {problem}"), remedy: format!("ostler resume {id} {flag}") })
         };
-        if run.out_of_attempts() {
+        if run.out_of_attempts() || run.attempts > caps.attempts {
             let used = text::count(run.attempts as usize, "attempt");
             return raise(format!("has used {used}"), format!("--attempts {}", run.attempts + 1));
         }

@@ -105,8 +105,9 @@ fn the_daemon_can_be_killed_at_any_instant() {
         started.elapsed()
     });
     let (whole, phases) = (whole.min().unwrap(), &mut std::collections::BTreeMap::new());
+    let moves_of_main = || world.sh("git reflog main").lines().count();
     for seed in 0..points {
-        let (before, pid) = (world.sh("git rev-parse HEAD"), world.daemon_pid());
+        let (moves_before, pid) = (moves_of_main(), world.daemon_pid());
         let id = world.start(&script(&seed.to_string()), &["--land"]);
         std::thread::sleep(Duration::mul_f64(whole, fastrand::Rng::with_seed(seed).f64()));
         world.sh(&format!("kill -KILL {pid}"));
@@ -123,11 +124,7 @@ fn the_daemon_can_be_killed_at_any_instant() {
             .filter(|word| word.starts_with(&format!("line-{seed}-")));
         assert!(printed.all(|line| landed.matches(line).count() == 1), "seed {seed}\n{logs}\n{landed}");
         assert!(landed.contains(&format!("line-{seed}-")), "seed {seed}");
-        assert_eq!(
-            world.sh(&format!("git rev-list --count --first-parent {before}..HEAD; git status --porcelain")),
-            "1",
-            "seed {seed}"
-        );
+        assert_eq!((moves_of_main(), &*world.sh("git status --porcelain")), (moves_before + 1, ""), "seed {seed}");
     }
     println!("killed in (phase, landing): {phases:?}");
 }
