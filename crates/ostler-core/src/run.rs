@@ -19,6 +19,11 @@ pub enum Tier {
 }
 
 impl Tier {
+    /// A quick run writes no tests, and so has none to approve.
+    pub fn person_approves_tests(self, quick: bool) -> bool {
+        self != Self::Auto && !quick
+    }
+
     pub fn on_the_wire(self) -> WireTier {
         match self {
             Self::Auto => WireTier::T1,

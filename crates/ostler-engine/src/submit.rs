@@ -77,7 +77,7 @@ impl Engine {
             .map_or_else(|| available.choose(&request.agent), |name| available.harness(name))?;
         if let Some(command) = agent.harness_command() {
             let hello = self.probe(&verifier.sandbox, command).await?;
-            let gated = request.tier != Tier::Auto && !request.quick;
+            let gated = request.tier.person_approves_tests(request.quick);
             ostler_core::supervisor::ineligible(&hello.capabilities, gated)
                 .map_or(Ok(()), |why| Err(Problem::refused(why)))?;
         }

@@ -8,7 +8,7 @@ use ostler_protocol::{
 use super::{Charge, Effect, Event, Link, Turn};
 use crate::lifecycle::{Phase, Trigger};
 use crate::money::{MicroUsd, Spend};
-use crate::run::{Attempt, Oracle, Reason, Tier};
+use crate::run::{Attempt, Oracle, Reason};
 use crate::text;
 
 /// They are part of the run's state, which is written at every step.
@@ -83,7 +83,7 @@ impl Turn<'_> {
     }
 
     fn person_approves_tests(&self) -> bool {
-        self.run.order.tier != Tier::Auto && !self.run.order.quick
+        self.run.order.tier.person_approves_tests(self.run.order.quick)
     }
 
     fn event(&mut self, event: UnitEvent) {

@@ -48,9 +48,9 @@ impl Turn<'_> {
             (Outcome::NoChange, None, Phase::Checking) => {
                 self.apply(Trigger::EmptyDiff);
             }
-            (_, None, Phase::Checking) => self.violation_of_claim("no change was claimed, and there is one"),
+            (_, None, Phase::Checking) => self.end(Reason::HarnessFailed, "no change was claimed, and there is one"),
             (Outcome::NoChange, None, _) => {
-                self.violation_of_claim("a change was claimed, and against the base there is none")
+                self.end(Reason::HarnessFailed, "a change was claimed, and against the base there is none")
             }
             (Outcome::Rejected, None, _) => self.correct(Trigger::Rejected),
             (Outcome::Verified, None, _) if self.run.order.tier == Tier::Ship => {
@@ -61,10 +61,6 @@ impl Turn<'_> {
                 self.step.effects.push(Effect::Publish);
             }
         }
-    }
-
-    fn violation_of_claim(&mut self, detail: &str) {
-        self.end(Reason::HarnessFailed, detail);
     }
 
     fn tell(&mut self, id: u64, observation: Observation) {
