@@ -1,5 +1,6 @@
 //! Whatever dies, the work, the decisions and the truth remain.
 
+use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
@@ -138,4 +139,19 @@ fn tests_edited_after_a_restart_are_the_ones_that_land() {
     world.ostler(&["approve", "--edit"]).exits(0);
     world.ostler(&["wait"]).exits(0);
     assert!(world.read("tests/run.sh").contains(" 750"));
+}
+
+#[test]
+fn a_busy_daemon_of_another_version_is_named_with_the_remedy() {
+    let world = checked_by("true");
+    world.configure("");
+    let listener = std::os::unix::net::UnixListener::bind(world.root.join("state/daemon.sock")).unwrap();
+    let elder = std::thread::spawn(move || {
+        let status = json!({"pid": 1, "version": "0.0.1", "build": "old", "needs_keys": false, "runs_under_way": 1});
+        let (mut stream, status) = (listener.accept().unwrap().0, status.to_string());
+        BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+        write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{status}", status.len()).unwrap();
+    });
+    world.ostler(&["list"]).exits(1).says("Ostler 0.0.1").says("ostler daemon stop");
+    elder.join().unwrap();
 }
