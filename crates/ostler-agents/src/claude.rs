@@ -4,12 +4,10 @@ use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::Value;
 
-use crate::{Agent, Launch, Quota, Setting, Subscription, Tokens, Transcript, items, number, text};
+use crate::meter::{Scope, Share};
+use crate::{Agent, Form, Launch, Quota, Setting, Subscription, Transcript, items, number, text};
 
 pub(crate) struct Claude;
-
-const API_USAGE: [&str; 4] =
-    ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"];
 
 impl Agent for Claude {
     fn name(&self) -> &'static str {
@@ -55,6 +53,42 @@ impl Agent for Claude {
         })
     }
 
+    fn recognises(&self, line: &Value) -> Option<Form> {
+        let is_event = match text(&line["type"]) {
+            "system" | "assistant" | "user" | "stream_event" | "rate_limit_event" => line["session_id"].is_string(),
+            kind => kind == "result" && line["subtype"].is_string(),
+        };
+        is_event
+            .then_some(Form::Stream)
+            .or((line["sessionId"].is_string() && line["type"].is_string()).then_some(Form::Stored))
+    }
+
+    fn read_stored(&self, line: &Value, transcript: &mut Transcript) -> bool {
+        transcript.identify(&line["sessionId"]);
+        let message = &line["message"];
+        match text(&line["type"]) {
+            "assistant" if line["isApiErrorMessage"] == true => {
+                transcript.ended(Some(text(&message["content"][0]["text"])))
+            }
+            "assistant" => {
+                read_assistant(message, transcript);
+                if message["stop_reason"] == "end_turn" {
+                    transcript.rests();
+                }
+            }
+            "user" => {
+                if line["toolDenialKind"].is_string() {
+                    transcript.call_rejected(text(&message["content"][0]["tool_use_id"]));
+                }
+                return read_results(message, transcript);
+            }
+            "cost-state" => transcript.used_in_total(Scope::Conversation, shares(&line["modelUsage"])),
+            // The rest is bookkeeping, of many kinds.
+            kind => return !kind.is_empty(),
+        }
+        true
+    }
+
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
         transcript.identify(&line["session_id"]);
         let message = &line["message"];
@@ -68,7 +102,10 @@ impl Agent for Claude {
                     (limit["status"] == "rejected").then(|| Quota { resets_at: limit["resetsAt"].as_u64() });
             }
             ("stream_event", _) => {}
-            ("system", "init") => transcript.custom("start", Status::Success, text(&line["model"])),
+            ("system", "init") => {
+                transcript.uses_model(&line["model"]);
+                transcript.custom("start", Status::Success, text(&line["model"]));
+            }
             ("system", "permission_denied") => transcript.call_rejected(text(&line["tool_use_id"])),
             ("system", "api_retry") => {
                 let words = format!("retrying after {} {}", line["error_status"], text(&line["error"]));
@@ -83,7 +120,8 @@ impl Agent for Claude {
 
 fn read_assistant(message: &Value, transcript: &mut Transcript) {
     if message["usage"].is_object() && message["model"] != "<synthetic>" {
-        transcript.used(text(&message["id"]), tokens(&message["usage"], API_USAGE));
+        transcript.uses_model(&message["model"]);
+        transcript.used(text(&message["id"]), api_usage(&message["usage"]), None);
     }
     for block in items(&message["content"]) {
         match text(&block["type"]) {
@@ -115,10 +153,14 @@ fn read_results(message: &Value, transcript: &mut Transcript) -> bool {
 
 /// An API failure has the subtype `success` too: only `is_error` tells.
 fn read_end(line: &Value, subtype: &str, transcript: &mut Transcript) {
-    let keys = ["inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens"];
-    let by_model = [&line["model_usage_since_last_result"], &line["modelUsage"]].into_iter().find_map(Value::as_object);
-    let total = by_model.and_then(|models| models.values().map(|usage| tokens(usage, keys)).reduce(Tokens::plus));
-    transcript.used_in_total(total.unwrap_or(tokens(&line["usage"], API_USAGE)));
+    let of_turn = Share { model: None, usage: api_usage(&line["usage"]), usd: line["total_cost_usd"].as_f64() };
+    let totals = [
+        (Scope::Turn, shares(&line["model_usage_since_last_result"])),
+        (Scope::Conversation, shares(&line["modelUsage"])),
+    ];
+    let (scope, total) =
+        totals.into_iter().find(|(_, shares)| !shares.is_empty()).unwrap_or((Scope::Turn, vec![of_turn]));
+    transcript.used_in_total(scope, total);
     let words = line["result"].as_str().or(line["errors"][0].as_str()).unwrap_or(subtype);
     // Only the program's own exact form counts. A model that writes about limits has not hit one.
     let resets_at = words.strip_prefix("Claude AI usage limit reached|").and_then(|seconds| seconds.parse().ok());
@@ -128,8 +170,24 @@ fn read_end(line: &Value, subtype: &str, transcript: &mut Transcript) {
     transcript.ended(failed.then_some(words));
 }
 
-fn tokens(usage: &Value, [uncached, cache_read, cache_write, output]: [&str; 4]) -> Tokens {
-    let input =
-        [uncached, cache_read, cache_write].into_iter().map(|key| number(&usage[key])).fold(0, u64::saturating_add);
-    Tokens { input, output: number(&usage[output]) }
+fn api_usage(usage: &Value) -> Usage {
+    let keys = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens"];
+    read_usage(usage, keys, &usage["cache_creation"]["ephemeral_1h_input_tokens"])
+}
+
+fn shares(by_model: &Value) -> Vec<Share<'_>> {
+    let keys = ["inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens"];
+    let models = by_model.as_object().into_iter().flatten();
+    models
+        .map(|(model, used)| {
+            let usage = read_usage(used, keys, &used["cacheCreationEphemeral1hInputTokens"]);
+            Share { model: Some(model), usage, usd: used["costUSD"].as_f64() }
+        })
+        .collect()
+}
+
+fn read_usage(usage: &Value, keys: [&str; 4], written_for_long: &Value) -> Usage {
+    let [uncached, cache_read, written, output] = keys.map(|key| number(&usage[key]));
+    let cache_write_long = number(written_for_long).min(written);
+    Usage { uncached, cache_read, cache_write: written - cache_write_long, cache_write_long, output }
 }

@@ -4,7 +4,8 @@ use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::{Value, json};
 
-use crate::{Agent, Launch, Quota, Setting, Subscription, Tokens, Transcript, number, text};
+use crate::meter::{Scope, Share};
+use crate::{Agent, Form, Launch, Quota, Setting, Subscription, Transcript, items, number, text};
 
 pub(crate) struct Codex;
 
@@ -54,13 +55,65 @@ features = { plugins = false, apps = false }
             hosts: &["chatgpt.com", "auth.openai.com"],
             read_usage: |line| {
                 let record = Some(&line["payload"]).filter(|_| line["type"] == "token_usage_record")?;
-                let keys = ["input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens"];
-                let [input, cache_read, cache_write, output] = keys.map(|key| number(&record["usage"][key]));
-                let uncached = input.saturating_sub(cache_read).saturating_sub(cache_write);
-                let usage = Usage { uncached, cache_read, cache_write, cache_write_long: 0, output };
-                Some((record["response_id"].as_str()?, text(&record["model"]), usage))
+                Some((record["response_id"].as_str()?, text(&record["model"]), usage(&record["usage"])))
             },
         })
+    }
+
+    fn recognises(&self, line: &Value) -> Option<Form> {
+        match text(&line["type"]) {
+            "thread.started" | "turn.started" | "turn.completed" | "turn.failed" | "item.started"
+            | "item.completed" => Some(Form::Stream),
+            "session_meta" | "response_item" | "event_msg" => Some(Form::Stored),
+            _ => None,
+        }
+    }
+
+    fn read_stored(&self, line: &Value, transcript: &mut Transcript) -> bool {
+        let record = &line["payload"];
+        let words = |parts: &Value| {
+            parts.as_str().into_iter().chain(items(parts).map(|part| text(&part["text"]))).collect::<String>()
+        };
+        match (text(&line["type"]), text(&record["type"])) {
+            ("session_meta", _) => transcript.identify(&record["id"]),
+            ("turn_context", _) => transcript.uses_model(&record["model"]),
+            ("token_usage_record", _) => {
+                transcript.uses_model(&record["model"]);
+                transcript.used(text(&record["response_id"]), usage(&record["usage"]), None);
+            }
+            ("event_msg", "token_count") => {
+                let usage = usage(&record["info"]["total_token_usage"]);
+                transcript.used_in_total(Scope::Conversation, vec![Share { model: None, usage, usd: None }]);
+            }
+            ("event_msg", "task_complete") => transcript.ended(record["error"]["message"].as_str()),
+            ("event_msg", "item_completed") if record["item"]["status"] == "failed" => {
+                transcript.call_went_wrong(Status::Failure)
+            }
+            ("event_msg", "item_completed") if record["item"]["status"] == "declined" => {
+                transcript.call_went_wrong(Status::Rejected)
+            }
+            ("response_item", "message") if record["role"] != "developer" => {
+                transcript.said(text(&record["role"]), &words(&record["content"]))
+            }
+            ("response_item", "reasoning") => transcript.said("reasoning", &words(&record["summary"])),
+            ("response_item", "custom_tool_call" | "function_call") => {
+                let input = serde_json::from_str(text(&record["arguments"]))
+                    .unwrap_or_else(|_| json!({"command": record["input"]}));
+                transcript.call_started(text(&record["call_id"]), text(&record["name"]), &input);
+            }
+            ("response_item", "custom_tool_call_output" | "function_call_output") => {
+                let output = words(&record["output"]);
+                let status = match () {
+                    () if output.starts_with("aborted") => Status::Unresolved,
+                    () if output.starts_with("Script failed") => Status::Failure,
+                    () => Status::Success,
+                };
+                return transcript.call_ended(text(&record["call_id"]), status, &output);
+            }
+            // The rest is bookkeeping, or repeats the above.
+            _ => return record.is_object(),
+        }
+        true
     }
 
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
@@ -70,11 +123,10 @@ features = { plugins = false, apps = false }
             "item.started" | "item.updated" => return read_item(&line["item"], false, transcript),
             "item.completed" => return read_item(&line["item"], true, transcript),
             "turn.completed" => {
-                let usage = &line["usage"];
-                transcript.used_in_total(Tokens {
-                    input: number(&usage["input_tokens"]),
-                    output: number(&usage["output_tokens"]),
-                });
+                transcript.used_in_total(
+                    Scope::Conversation,
+                    vec![Share { model: None, usage: usage(&line["usage"]), usd: None }],
+                );
                 transcript.ended(None);
             }
             "turn.failed" => {
@@ -115,4 +167,11 @@ fn read_item(item: &Value, completed: bool, transcript: &mut Transcript) -> bool
         transcript.call_ended(id, status, output.or(item["result"]["content"][0]["text"].as_str()).unwrap_or_default());
     }
     true
+}
+
+fn usage(counts: &Value) -> Usage {
+    let keys = ["input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens"];
+    let [input, cache_read, cache_write, output] = keys.map(|key| number(&counts[key]));
+    let uncached = input.saturating_sub(cache_read).saturating_sub(cache_write);
+    Usage { uncached, cache_read, cache_write, cache_write_long: 0, output }
 }

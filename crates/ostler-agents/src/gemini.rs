@@ -1,10 +1,11 @@
 //! Gemini CLI.
 
-use ostler_gateway::Provider;
+use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::{Value, json};
 
-use crate::{Agent, Launch, Setting, Tokens, Transcript, number, text};
+use crate::meter::{Scope, Share};
+use crate::{Agent, Form, Launch, Setting, Transcript, items, number, text};
 
 pub(crate) struct Gemini;
 
@@ -39,13 +40,55 @@ impl Agent for Gemini {
         Launch { argv, home_files: vec![(".gemini/settings.json", settings.to_string())], ..Launch::default() }
     }
 
+    fn recognises(&self, line: &Value) -> Option<Form> {
+        let is_event = line["type"] == "init" || line["tool_id"].is_string() || line["stats"].is_object();
+        is_event.then_some(Form::Stream).or(line["projectHash"].is_string().then_some(Form::Stored))
+    }
+
+    /// A message is written again, whole, each time that it changes.
+    fn read_stored(&self, line: &Value, transcript: &mut Transcript) -> bool {
+        transcript.identify(&line["sessionId"]);
+        let Some(id) = line["id"].as_str() else { return line.is_object() };
+        let speaker = if line["type"] == "gemini" { "assistant" } else { text(&line["type"]) };
+        if transcript.repeated.0 != id {
+            transcript.repeated = (id.into(), 0);
+            let parts =
+                line["content"].as_str().into_iter().chain(items(&line["content"]).map(|part| text(&part["text"])));
+            transcript.said(speaker, &parts.collect::<String>());
+        }
+        if line["tokens"].is_object() {
+            transcript.uses_model(&line["model"]);
+            transcript.used(id, usage(&line["tokens"], ["input", "cached", "output", "total"]), None);
+            if line["toolCalls"].is_null() && !text(&line["content"]).is_empty() {
+                transcript.rests();
+            }
+        }
+        for call in items(&line["toolCalls"]).skip(transcript.repeated.1) {
+            let (id, response) = (text(&call["id"]), &call["result"][0]["functionResponse"]["response"]);
+            transcript.call_started(id, text(&call["name"]), &call["args"]);
+            let status = match text(&call["status"]) {
+                "success" => Status::Success,
+                "error" => Status::Failure,
+                "cancelled" => Status::Rejected,
+                _ => break,
+            };
+            transcript.call_ended(id, status, response["output"].as_str().unwrap_or(text(&response["error"])));
+            transcript.repeated.1 += 1;
+        }
+        true
+    }
+
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
         transcript.identify(&line["session_id"]);
         let error = text(&line["error"]["message"]);
         match text(&line["type"]) {
-            "init" => transcript.custom("start", Status::Success, text(&line["model"])),
-            // The user's message is the prompt, which is on record already.
-            "message" if line["role"] == "user" => {}
+            "init" => {
+                transcript.uses_model(&line["model"]);
+                transcript.custom("start", Status::Success, text(&line["model"]));
+            }
+            // A run has put its prompt on record already. Only a recorder keeps the agent's own count.
+            "message" if line["role"] == "user" && transcript.meter.is_none() => {}
+            "message" if line["role"] == "user" => transcript.said("user", text(&line["content"])),
             "message" => transcript.saying(text(&line["content"])),
             "tool_use" => {
                 transcript.call_started(text(&line["tool_id"]), text(&line["tool_name"]), &line["parameters"])
@@ -61,14 +104,23 @@ impl Agent for Gemini {
             }
             "error" => transcript.custom("warning", Status::Failure, text(&line["message"])),
             "result" => {
-                // Its output count leaves reasoning out, and its total does not.
-                let [input, output, total] =
-                    ["input_tokens", "output_tokens", "total_tokens"].map(|key| number(&line["stats"][key]));
-                transcript.used_in_total(Tokens { input, output: output.max(total.saturating_sub(input)) });
+                let (stats, keys) = (&line["stats"], ["input_tokens", "cached", "output_tokens", "total_tokens"]);
+                let share = |model, counts| Share { model, usage: usage(counts, keys), usd: None };
+                let by_model = stats["models"].as_object().filter(|models| !models.is_empty());
+                let shares =
+                    by_model.map(|models| models.iter().map(|(model, counts)| share(Some(model), counts)).collect());
+                transcript.used_in_total(Scope::Turn, shares.unwrap_or_else(|| vec![share(None, stats)]));
                 transcript.ended((line["status"] != "success").then_some(error));
             }
             _ => return false,
         }
         true
     }
+}
+
+/// Its output count leaves reasoning out, and its total does not.
+fn usage(counts: &Value, keys: [&str; 4]) -> Usage {
+    let [input, cached, output, total] = keys.map(|key| number(&counts[key]));
+    let (cache_read, output) = (cached.min(input), output.max(total.saturating_sub(input)));
+    Usage { uncached: input - cache_read, cache_read, output, ..Usage::default() }
 }

@@ -6,15 +6,19 @@ pub mod acp;
 mod claude;
 mod codex;
 mod gemini;
+mod meter;
+mod neutral;
 mod opencode;
 mod transcript;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use meter::{Amount, Meter};
+pub use neutral::read_neutral;
 use ostler_gateway::{Provider, Usage};
 use serde_json::Value;
-pub use transcript::{Outcome, Quota, Tokens, Transcript};
+pub use transcript::{Outcome, Quota, Transcript};
 
 /// In the order in which a default is chosen.
 pub const AGENTS: [&dyn Agent; 4] = [&claude::Claude, &codex::Codex, &opencode::OpenCode, &gemini::Gemini];
@@ -30,6 +34,14 @@ pub trait Agent: Sync {
     /// Reads one JSON line of its output. False if the line is of an unknown kind.
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool;
 
+    /// Which of its two forms a line is in, if only this agent writes such a line.
+    fn recognises(&self, line: &Value) -> Option<Form>;
+
+    /// Reads one line of the transcript that it keeps on disk.
+    fn read_stored(&self, _line: &Value, _transcript: &mut Transcript) -> bool {
+        false
+    }
+
     /// Whether a stream with no result was cut short.
     fn reports_its_end(&self) -> bool {
         true
@@ -39,6 +51,14 @@ pub trait Agent: Sync {
     fn subscription(&self) -> Option<&'static Subscription> {
         None
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// What it prints.
+    Stream,
+    /// What it keeps on disk.
+    Stored,
 }
 
 /// The agent signs in for itself, and talks to its vendor directly.

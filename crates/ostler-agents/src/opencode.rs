@@ -1,10 +1,10 @@
 //! OpenCode, versions 1 and 2.
 
-use ostler_gateway::Provider;
+use ostler_gateway::{Provider, Usage};
 use ostler_record::Status;
 use serde_json::{Value, json};
 
-use crate::{Agent, Launch, Setting, Tokens, Transcript, number, text};
+use crate::{Agent, Form, Launch, Setting, Transcript, number, text};
 
 pub(crate) struct OpenCode;
 
@@ -67,6 +67,10 @@ impl Agent for OpenCode {
         }
     }
 
+    fn recognises(&self, line: &Value) -> Option<Form> {
+        line["sessionID"].is_string().then_some(Form::Stream)
+    }
+
     fn read(&self, line: &Value, transcript: &mut Transcript) -> bool {
         transcript.identify(&line["sessionID"]);
         let part = &line["part"];
@@ -77,14 +81,18 @@ impl Agent for OpenCode {
             "reasoning" => transcript.said("reasoning", text(&part["text"])),
             "tool_use" => read_call(part, transcript),
             "step_finish" => {
-                let count = |pointers: &[&str]| {
-                    pointers.iter().filter_map(|at| part["tokens"].pointer(at)).map(number).fold(0, u64::saturating_add)
+                let [uncached, cache_read, cache_write, output, reasoning] =
+                    ["/input", "/cache/read", "/cache/write", "/output", "/reasoning"]
+                        .map(|at| part["tokens"].pointer(at).map_or(0, number));
+                let usage = Usage {
+                    uncached,
+                    cache_read,
+                    cache_write,
+                    cache_write_long: 0,
+                    output: output.saturating_add(reasoning),
                 };
-                let tokens = Tokens {
-                    input: count(&["/input", "/cache/read", "/cache/write"]),
-                    output: count(&["/output", "/reasoning"]),
-                };
-                transcript.used(text(&part["id"]), tokens);
+                // It states 0 for a model whose price it does not know.
+                transcript.used(text(&part["id"]), usage, part["cost"].as_f64().filter(|usd| *usd > 0.0));
                 transcript.in_step = false;
                 if part["reason"] == "stop" {
                     transcript.ended(None);

@@ -1,16 +1,16 @@
 //! The normal form of what an agent emits.
 
-use std::collections::HashMap;
-
-use ostler_record::{Event, Kind, Status};
+use ostler_gateway::Usage;
+use ostler_record::{Event, Header, Kind, Status};
 use serde_json::Value;
+
+use crate::Meter;
+use crate::meter::{Scope, Share};
 
 /// More tool calls than any agent has open at once.
 const OPEN_CALLS_MAX: usize = 256;
 /// A message that grows past this is stored in parts.
 const PIECES_BYTES_MAX: usize = 64 << 10;
-/// Far more replies than one session has. Past it, their usage is folded into one sum.
-const MESSAGES_REMEMBERED_MAX: usize = 10_000;
 
 /// How the agent itself says that its turn ended.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -20,19 +20,6 @@ pub enum Outcome {
     Interrupted,
     Completed,
     Failed(String),
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Tokens {
-    /// Includes cached input.
-    pub input: u64,
-    pub output: u64,
-}
-
-impl Tokens {
-    pub(crate) fn plus(self, other: Self) -> Self {
-        Self { input: self.input.saturating_add(other.input), output: self.output.saturating_add(other.output) }
-    }
 }
 
 /// A subscription's usage limit was reached.
@@ -59,8 +46,14 @@ pub struct Transcript {
     pub is_working: bool,
     events: Vec<Event>,
     open_calls: Vec<OpenCall>,
-    usage_by_message: HashMap<String, Tokens>,
-    stated_total: Option<Tokens>,
+    /// The agent's own count. It comes late and can be short, so where there is a gateway, that counts instead.
+    pub meter: Option<Meter>,
+    /// The time of the line that is being read, in milliseconds. The line's own timestamp replaces it.
+    pub now: u64,
+    /// The last message that a stored transcript repeated, with how many of its calls have ended.
+    pub(crate) repeated: (String, usize),
+    /// The last number that an outside reader gave.
+    pub(crate) last_number: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -68,13 +61,21 @@ struct OpenCall {
     id: String,
     name: String,
     input: String,
-    rejected: bool,
+    started_at: u64,
+    /// Its status is known before its result.
+    status: Option<Status>,
 }
 
 impl Transcript {
     /// Reads one line of standard output. A line that is not understood is kept as it is.
     pub fn read(&mut self, line: &str, reader: impl FnOnce(&Value, &mut Self) -> bool) {
-        if !line.trim().is_empty() && !serde_json::from_str(line).is_ok_and(|value| reader(&value, self)) {
+        let read = |value: Value| {
+            let parsed = value["timestamp"].as_str().and_then(|text| text.parse::<jiff::Timestamp>().ok());
+            let stated = parsed.and_then(|time| time.as_millisecond().try_into().ok()).or(value["timestamp"].as_u64());
+            self.now = stated.unwrap_or(self.now);
+            reader(&value, self)
+        };
+        if !line.trim().is_empty() && !serde_json::from_str(line).is_ok_and(read) {
             self.custom("unknown", Status::Success, line);
         }
     }
@@ -100,14 +101,27 @@ impl Transcript {
         }
     }
 
-    /// The agent's own count. It comes late and can be short, so money is metered at the gateway where there is one.
-    pub fn tokens(&self) -> Option<Tokens> {
-        self.stated_total.or(self.usage_by_message.values().copied().reduce(Tokens::plus))
-    }
-
     pub fn custom(&mut self, name: &str, status: Status, payload: &str) {
         self.finish_message();
-        self.events.push(Event::new(Kind::Custom, status, name, payload));
+        self.push(Event::new(Kind::Custom, status, name, payload));
+    }
+
+    /// A line was too long to read.
+    pub fn cut(&mut self, bytes: u64) {
+        let mut event =
+            Event::new(Kind::Custom, Status::Failure, "cut", format!("{bytes} bytes of an overlong line were dropped"));
+        event.header.cut = bytes;
+        self.push(event);
+    }
+
+    pub(crate) fn push(&mut self, mut event: Event) {
+        event.header.at = self.now;
+        self.events.push(event);
+    }
+
+    /// How it stands, where work may have followed its last result.
+    pub fn final_outcome(&self) -> Outcome {
+        if self.is_working { Outcome::Interrupted } else { self.outcome.clone() }
     }
 
     fn set_step(&mut self, text: &str) {
@@ -118,7 +132,7 @@ impl Transcript {
         if !text.trim().is_empty() {
             self.set_step(text);
             self.last_message = self.step.clone().unwrap_or_default();
-            self.events.push(Event::new(Kind::Message, Status::Success, speaker, text));
+            self.push(Event::new(Kind::Message, Status::Success, speaker, text));
         }
     }
 
@@ -132,7 +146,15 @@ impl Transcript {
     pub(crate) fn saying(&mut self, piece: &str) {
         self.unfinished_message += piece;
         if self.unfinished_message.len() > PIECES_BYTES_MAX {
-            self.finish_message();
+            // Whole lines or words, where there are any, so that no secret is divided.
+            let message = &mut self.unfinished_message;
+            let late = |at: &usize| *at > PIECES_BYTES_MAX / 2;
+            let end = message.rfind('\n').filter(late).or(message.rfind(' ').filter(late));
+            if end.is_some() || message.len() > 16 * PIECES_BYTES_MAX {
+                let rest = message.split_off(end.unwrap_or(message.len()));
+                self.finish_message();
+                self.unfinished_message = rest;
+            }
         }
     }
 
@@ -162,39 +184,65 @@ impl Transcript {
         let subject =
             ["command", "file_path", "filePath", "path", "pattern"].iter().find_map(|key| input[key].as_str());
         self.set_step(&format!("{name} {}", subject.unwrap_or_default()));
-        self.open_calls.push(OpenCall { id: id.into(), name: name.into(), input: input.to_string(), rejected: false });
+        let (id, name, input) = (id.into(), name.into(), serde_json::to_string(input).unwrap_or_default());
+        self.open_calls.push(OpenCall { id, name, input, started_at: self.now, status: None });
     }
 
     /// The call's result, when it comes, is a refusal and not a failure.
     pub(crate) fn call_rejected(&mut self, id: &str) {
-        self.open_calls.iter_mut().filter(|call| call.id == id).for_each(|call| call.rejected = true);
+        self.open_calls.iter_mut().filter(|call| call.id == id).for_each(|call| call.status = Some(Status::Rejected));
+    }
+
+    /// Something has failed within the latest call, whatever its result will say.
+    pub(crate) fn call_went_wrong(&mut self, status: Status) {
+        self.open_calls.last_mut().into_iter().for_each(|call| call.status = Some(status));
     }
 
     /// False if no such call is open.
     pub(crate) fn call_ended(&mut self, id: &str, status: Status, output: &str) -> bool {
         let Some(position) = self.open_calls.iter().position(|call| call.id == id) else { return false };
         let call = self.open_calls.remove(position);
-        let status = if call.rejected { Status::Rejected } else { status };
+        let status = call.status.unwrap_or(status);
         self.push_call(call, status, output);
         true
     }
 
     fn push_call(&mut self, call: OpenCall, status: Status, output: &str) {
-        self.events.push(Event::new(Kind::ToolCall, status, call.name, format!("{}\n{output}", call.input)));
+        let duration_ms =
+            self.now.checked_sub(call.started_at).filter(|_| call.started_at > 0 && status != Status::Unresolved);
+        let header = Header { kind: Kind::ToolCall, status, name: call.name, duration_ms, ..Header::default() };
+        self.push(Event { header, payload: [&call.input, "\n", output].concat() });
     }
 
-    /// A message's usage may be repeated, and grow as it is.
-    pub(crate) fn used(&mut self, message: &str, tokens: Tokens) {
-        if self.usage_by_message.len() >= MESSAGES_REMEMBERED_MAX && !self.usage_by_message.contains_key(message) {
-            let earlier = self.usage_by_message.drain().map(|(_, tokens)| tokens).fold(Tokens::default(), Tokens::plus);
-            self.usage_by_message.insert("earlier messages".into(), earlier);
+    pub(crate) fn uses_model(&mut self, model: &Value) {
+        if let (Some(meter), Some(model)) = (&mut self.meter, model.as_str()) {
+            meter.use_model(model);
         }
-        let known = self.usage_by_message.entry(message.into()).or_default();
-        *known = Tokens { input: known.input.max(tokens.input), output: known.output.max(tokens.output) };
     }
 
-    pub(crate) fn used_in_total(&mut self, tokens: Tokens) {
-        self.stated_total = Some(tokens).filter(|tokens| *tokens != Tokens::default()).or(self.stated_total);
+    /// A reply's usage may be repeated, and grow as it is. `usd` is what the agent says that it cost.
+    pub(crate) fn used(&mut self, reply: &str, usage: Usage, usd: Option<f64>) {
+        self.meter
+            .as_mut()
+            .and_then(|meter| meter.reply(reply, usage, usd))
+            .into_iter()
+            .for_each(|call| self.push(call));
+    }
+
+    pub(crate) fn used_in_total(&mut self, scope: Scope, shares: Vec<Share<'_>>) {
+        // A result that comes with no work since the last one only repeats it.
+        if scope == Scope::Conversation || self.is_working || self.outcome == Outcome::Interrupted {
+            self.meter
+                .as_mut()
+                .and_then(|meter| meter.total(scope, &shares))
+                .into_iter()
+                .for_each(|call| self.push(call));
+        }
+    }
+
+    /// A stored transcript has no result. Its turn is over when the agent has had the last word.
+    pub(crate) fn rests(&mut self) {
+        (self.outcome, self.is_working) = (Outcome::Completed, false);
     }
 
     /// A failure that directly follows a completed turn is recorded, and does not undo it.

@@ -4,7 +4,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ostler_agents::{AGENTS, Outcome, Transcript};
+use ostler_agents::{AGENTS, Meter, Outcome, Transcript};
 use ostler_record::{Event, Kind, Status};
 use serde_json::Value;
 
@@ -14,10 +14,16 @@ fn bundled() -> PathBuf {
 
 fn read(agent: &str, stream: &str) -> (Transcript, Vec<Event>) {
     let (agent, mut transcript) = (ostler_agents::find(agent.trim_end_matches('2')).unwrap(), Transcript::default());
+    transcript.meter = Some(Meter::default());
     stream.lines().for_each(|line| transcript.read(line, |value, transcript| agent.read(value, transcript)));
     transcript.close();
     let events = transcript.take_events();
     (transcript, events)
+}
+
+fn tokens(events: &[Event]) -> (u64, u64) {
+    let sum = |count: fn(&Event) -> Option<u64>| events.iter().filter_map(count).sum();
+    (sum(|event| event.header.tokens_in), sum(|event| event.header.tokens_out))
 }
 
 fn calls(events: &[Event]) -> Vec<Status> {
@@ -62,7 +68,7 @@ fn differences(agent: &str, case: &str, stream: &str, facts: &Value) -> Vec<Stri
         served.clone().flat_map(|reply| keys.iter().map(|key| reply[key].as_u64().unwrap())).sum::<u64>()
     };
     let served = (sum(&["input_uncached", "cache_read", "cache_write"]), sum(&["output_visible", "reasoning"]));
-    let counted = transcript.tokens().map_or((0, 0), |tokens| (tokens.input, tokens.output));
+    let counted = tokens(&events);
     let is_whole = match (agent, &transcript.outcome) {
         // Codex's total after a resume includes the earlier turns.
         ("codex", _) if case.starts_with("resume") && case != "resume_first" => return wrong,
@@ -127,8 +133,8 @@ fn damaged_and_unknown_lines_are_kept_and_never_end_the_session() {
         lines.insert(random.usize(..lines.len()), noise.clone());
         let ((clean, clean_events), (noisy, events)) = (read(agent, &stream), read(agent, &lines.join("\n")));
         assert_eq!(
-            (&noisy.outcome, noisy.tokens(), calls(&events)),
-            (&clean.outcome, clean.tokens(), calls(&clean_events)),
+            (&noisy.outcome, tokens(&events), calls(&events)),
+            (&clean.outcome, tokens(&clean_events), calls(&clean_events)),
             "{agent} {seed}"
         );
         assert!(

@@ -7,6 +7,7 @@ pub mod money;
 pub mod run;
 pub mod supervisor;
 pub mod text;
+pub mod trailers;
 pub mod verdict;
 
 /// Milliseconds: a duration, or an instant counted from the Unix epoch.

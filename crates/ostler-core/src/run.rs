@@ -315,6 +315,29 @@ impl Run {
         format!("ostler/{}", self.order.id)
     }
 
+    /// The id of what was asked for.
+    pub fn intent(&self) -> &str {
+        &self.order.id
+    }
+
+    /// A commit message with this run's trailers.
+    pub fn stamp(&self, message: &str) -> String {
+        crate::trailers::stamp(message, self.intent(), &self.order.id)
+    }
+
+    pub fn landed(&self) -> Option<&str> {
+        if let Landing::Landed(commit) = &self.landing { Some(commit) } else { None }
+    }
+
+    /// `passed`, `skipped` or `not_passed`.
+    pub fn review_status(&self) -> &'static str {
+        match () {
+            () if self.order.quick => "skipped",
+            () if self.reviewed.as_ref() == Some(&self.work.head) => "passed",
+            () => "not_passed",
+        }
+    }
+
     /// What a harness is told. `url` is the repository as the harness sees it.
     pub fn work_order(&self, task: String, url: String, test_cmd: String) -> WorkOrder {
         let (order, caps) = (&self.order, self.caps);

@@ -16,6 +16,9 @@ use crate::{Problem, Result};
 const DAILY_USD_DEFAULT: MicroUsd = MicroUsd(100_000_000);
 /// Agents mostly wait on their model, so this is well above the number of cores.
 const RUNS_MAX_DEFAULT: usize = 16;
+const KEEP_DAYS_DEFAULT: f64 = 90.0;
+/// Compressed, this is about a million tool calls.
+const SPOOL_MIB_DEFAULT: f64 = 256.0;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,6 +41,26 @@ pub(crate) struct Config {
     /// Prints the keys, after a restart.
     pub key_command: Option<String>,
     pub prices: Arc<Prices>,
+    pub record: RecordConfig,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct RecordConfig {
+    pub on_secret: ostler_record::OnSecret,
+    keep_days: Option<f64>,
+    spool_mib: Option<f64>,
+}
+
+impl RecordConfig {
+    /// `None` means for ever.
+    pub fn keep_days(&self) -> Option<f64> {
+        Some(self.keep_days.unwrap_or(KEEP_DAYS_DEFAULT)).filter(|days| *days > 0.0)
+    }
+
+    pub fn spool_bytes(&self) -> u64 {
+        (self.spool_mib.unwrap_or(SPOOL_MIB_DEFAULT) * f64::from(1 << 20)) as u64
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -104,6 +127,11 @@ impl Config {
             )));
         }
         amount(config.max_usd, "max_usd").and(amount(config.daily_usd, "daily_usd"))?;
+        if config.record.keep_days.is_some_and(|days| !(0.0..).contains(&days)) || config.record.spool_bytes() == 0 {
+            return Err(Problem::usage(format!(
+                "{name}: `keep_days` must be zero or more, and `spool_mib` above zero"
+            )));
+        }
         Ok(config)
     }
 

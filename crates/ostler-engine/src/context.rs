@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use ostler_gateway::Upstream;
 use ostler_git::{Identity, Mirror, UserRepo};
-use ostler_record::Redactor;
+use ostler_record::OnSecret;
 use ostler_sandbox::{Environment, Host, Sandbox, Support, allowed_environment};
 use ostler_verify::{Project, Verifier};
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::agent::AgentChoice;
 use crate::config::Config;
 use crate::keys::Accounts;
+use crate::secrets::Secrets;
 use crate::{Engine, Problem, Result, lock};
 
 /// The process that gave a command. Its environment holds keys, so it has no `Debug`.
@@ -51,6 +52,7 @@ pub(crate) struct Launch {
     pub fallback: Option<AgentChoice>,
     /// The folder that the user was in, relative to the top.
     pub subfolder: PathBuf,
+    pub on_secret: OnSecret,
     pub accounts: Option<Accounts>,
 }
 
@@ -128,6 +130,8 @@ impl Engine {
         environment.retain(|name, _| config.sandbox.env.contains(name));
         environment.extend(site.environment.clone());
         let sandbox = self.sandbox(&environment, &site.repo.worktree, &site.config_file, config, bubblewrap);
+        let mut secrets = Secrets::default();
+        secrets.gather(&caller.environment, &[&site.repo.worktree, &caller.directory]);
         Ok(Verifier {
             mirror: Mirror::open(&self.home.join("repos"), &site.repo)?,
             repo: site.repo.clone(),
@@ -136,7 +140,7 @@ impl Engine {
             excludes: site.excludes.clone(),
             check: site.check.clone(),
             registries: config.registries.clone(),
-            redactor: redactor(&caller.environment, &site.repo.worktree),
+            redactor: secrets.redactor(),
             shared: self.shared.clone(),
         })
     }
@@ -162,29 +166,4 @@ impl Context {
     pub fn redact(&self, text: &str) -> String {
         ostler_core::text::plain(&self.verifier.redactor.redact(text))
     }
-}
-
-/// Knows the values that the user's environment and the `.env` files of their checkout give to secret-looking names.
-fn redactor(environment: &Environment, worktree: &Path) -> Redactor {
-    let is_env_file = |name: &str| {
-        (name == ".env" || name.starts_with(".env."))
-            && !["example", "sample", "template", "dist"].iter().any(|end| name.ends_with(end))
-    };
-    let entries = std::fs::read_dir(worktree).into_iter().flatten().flatten();
-    let files = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_env_file));
-    let texts: Vec<String> =
-        files.filter_map(|file| ostler_sandbox::read_untrusted(&file.path(), 1 << 20).ok()).collect();
-    let assigned = texts.iter().flat_map(|text| text.lines()).filter_map(|line| line.split_once('='));
-    let variables = environment.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(assigned);
-    let is_secret = |(name, value): &(&str, &str)| {
-        let mut words = name.trim().split(['_', ' ']).map(str::to_uppercase);
-        let is_place = ["_FILE", "_PATH", "_DIR", "_SOCK"].iter().any(|end| name.ends_with(end))
-            || Path::new(value).is_absolute() && Path::new(value).exists();
-        !is_place
-            && words.any(|word| {
-                ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "CREDENTIALS"].iter().any(|end| word.ends_with(end))
-                    || word == "PASS"
-            })
-    };
-    Redactor::new(variables.filter(is_secret).map(|(_, value)| value.trim().trim_matches(['"', '\''])))
 }

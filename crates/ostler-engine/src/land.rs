@@ -48,6 +48,9 @@ impl Driver {
             let Some(merged) = verdict.merged.clone().filter(|_| refusals.is_empty()) else {
                 return Ok((Some(verdict), Err(refusals)));
             };
+            if merged != run.work.head {
+                self.attest(context, &run, &verdict, &merged).await?;
+            }
             let again = Some(format!("ostler land {}", order.id));
             let refusal = match verifier.repo.advance(mirror, &order.base_branch, (&tip, &merged), &absorbed).await? {
                 Ok(()) => return Ok((Some(verdict), Ok(merged))),

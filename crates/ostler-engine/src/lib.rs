@@ -19,9 +19,11 @@ mod land;
 mod log;
 mod login;
 mod problem;
+pub mod record;
 mod recovery;
 mod runs;
 mod save;
+mod secrets;
 mod session;
 mod space;
 mod submit;
@@ -39,11 +41,13 @@ pub use cost::{CostLine, CostReport};
 pub use doctor::{Diagnosis, Health};
 pub use edits::TestFiles;
 pub use external::HarnessState;
-pub use log::{Cursor, LogEntry, LogPage};
+pub use log::{Cursor, LogEntry, LogPage, describe};
 pub use login::Login;
 use ostler_core::Millis;
+pub use ostler_record::Keyring;
 use ostler_sandbox::Support;
 use ostler_store::Store;
+pub use ostler_store::{Filter, Operation};
 pub use problem::{Problem, ProblemKind};
 pub use runs::CommandRequest;
 pub use space::SpaceReport;
@@ -56,7 +60,10 @@ pub struct Engine {
     home: PathBuf,
     /// Ostler's own binary.
     program: PathBuf,
+    /// The settings that apply to no one run.
+    config_file: PathBuf,
     store: Store,
+    flushing: Mutex<()>,
     shared: Arc<ostler_verify::Shared>,
     admission: admission::Admission,
     /// A run has a driver for as long as anything holds it.
@@ -69,13 +76,24 @@ pub struct Engine {
 
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
-    pub async fn start(home: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating) = Default::default();
-        let (home, program) = (home.canonicalize()?, program.into());
-        let store = Store::open(&home.join("ostler.db"))?;
+    pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
+        let (admission, drivers, callers, bubblewraps, creating, flushing) = Default::default();
+        let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
+        let store = Store::open(&home)?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
-        let engine =
-            Arc::new(Self { home, program, store, shared, admission, drivers, callers, bubblewraps, creating });
+        let engine = Arc::new(Self {
+            home,
+            program,
+            config_file,
+            store,
+            flushing,
+            shared,
+            admission,
+            drivers,
+            callers,
+            bubblewraps,
+            creating,
+        });
         engine.reconcile().await?;
         tokio::spawn(engine.clone().keep_house());
         Ok(engine)
@@ -84,6 +102,12 @@ impl Engine {
 
 fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
+}
+
+/// No vowels, so that it spells no word, and nothing that looks like something else.
+fn random_name(length: usize) -> String {
+    const LETTERS: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
+    (0..length).map(|_| char::from(LETTERS[fastrand::usize(..LETTERS.len())])).collect()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ostler_core::supervisor::{Command, Event};
-use ostler_core::text::short_sha;
+use ostler_core::text::{short_sha, some_of};
 use ostler_core::{Millis, name_of};
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,20 @@ pub struct LogPage {
     pub run: RunView,
 }
 
+impl LogEntry {
+    pub fn of(session: &str, ostler_record::Event { header, payload }: ostler_record::Event, is_aged: bool) -> Self {
+        let used =
+            header.tokens_in.zip(header.tokens_out).map(|(input, output)| format!("{input} tokens in, {output} out"));
+        let text = match header.commit.filter(|_| header.kind == ostler_record::Kind::Commit) {
+            Some(commit) => format!("{} {payload}", short_sha(&commit)),
+            None if payload.is_empty() => used.or(is_aged.then(|| "(no longer kept)".into())).unwrap_or_default(),
+            None => payload,
+        };
+        let (kind, status) = (name_of(header.kind), Some(name_of(header.status)));
+        Self { at: header.at, session: Some(session.into()), kind, name: Some(header.name), status, text }
+    }
+}
+
 impl Engine {
     /// With `wait`, an empty page of a run that is still going is held until something changes.
     pub async fn log(self: &Arc<Self>, id: &str, cursor: Cursor, with_sessions: bool, wait: bool) -> Result<LogPage> {
@@ -58,29 +72,26 @@ impl Engine {
         let mut entries = Vec::new();
         for operation in self.store.operations(&run.id, cursor.operation)? {
             if cursor.entry == 0 {
-                let (kind, text) = describe(&operation.event);
-                entries.push(LogEntry {
+                let entry = |(kind, text): (&str, String)| LogEntry {
                     at: operation.at,
                     session: None,
                     kind: kind.into(),
                     name: None,
                     status: None,
                     text,
-                });
+                };
+                entries.extend(Some(describe(&operation.event)).filter(|(kind, _)| *kind != "checkpoint").map(entry));
                 cursor.entry = 1;
             }
             if let (Event::Session { id, .. }, true) = (&operation.event, with_sessions) {
-                let page = self.store.session_page(id, cursor.entry - 1)?;
-                let has_more = page.open || !page.events.is_empty();
-                cursor.entry += page.events.len() as u64;
-                entries.extend(page.events.into_iter().map(|ostler_record::Event { header, payload }| LogEntry {
-                    at: header.at,
-                    session: Some(id.clone()),
-                    kind: name_of(header.kind),
-                    name: Some(header.name),
-                    status: Some(name_of(header.status)),
-                    text: payload,
-                }));
+                let Some(session) = self.store.session(id)? else { continue };
+                let (first, events) =
+                    self.store.events(id, cursor.entry - 1)?.unwrap_or((cursor.entry - 1, Vec::new()));
+                let has_more = session.stopped.is_none() || !events.is_empty();
+                cursor.entry = first + 1 + events.len() as u64;
+                entries.extend(
+                    (first + 1..).zip(events).map(|(number, event)| LogEntry::of(id, event, number <= session.aged)),
+                );
                 if has_more {
                     break;
                 }
@@ -91,7 +102,8 @@ impl Engine {
     }
 }
 
-fn describe(event: &Event) -> (&'static str, String) {
+/// A kind, and a few words.
+pub fn describe(event: &Event) -> (&'static str, String) {
     match event {
         Event::Created { title } => ("created", title.clone()),
         Event::Command { command: Command::Reject { note: Some(note) } } => ("command", format!("reject: {note}")),
@@ -113,6 +125,12 @@ fn describe(event: &Event) -> (&'static str, String) {
         Event::Finding(finding) => ("review", format!("{}: {}", name_of(finding.severity), finding.title)),
         Event::Waiting(waiting) => ("waiting", waiting.detail.clone()),
         Event::Note { text } => ("note", text.clone()),
+        Event::Checkpoint { session, boundary, events } => {
+            ("checkpoint", format!("{session} after event {events} ({boundary})"))
+        }
+        Event::Attested { commit, paths } => ("attested", format!("{}: {}", short_sha(commit), some_of(paths, 5))),
+        Event::Swept { session, events } => ("swept", format!("the payloads of {events} events of {session}")),
+        Event::KeyRotated { key } => ("key_rotated", format!("to {key}")),
         Event::Landed { commit } => ("landed", short_sha(commit).into()),
         Event::LandRefused { unmet } => {
             ("not_landed", unmet.iter().map(|unmet| &*unmet.problem).collect::<Vec<_>>().join("\n"))

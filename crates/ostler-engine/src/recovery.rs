@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ostler_core::supervisor::{Command, Input};
+use ostler_record::Boundary;
+use ostler_store::Sessions;
 
 use crate::context::Context;
 use crate::driver::Driver;
@@ -42,7 +44,7 @@ impl Engine {
             let recalled = if is_known { None } else { launch.recall_caller().await };
             let needs_key = launch.accounts.is_some() && !is_known && recalled.is_none();
             recalled.into_iter().for_each(|caller| driver.remember(caller));
-            self.store.close_sessions(&id)?;
+            self.stop_sessions(&id, Boundary::Crash)?;
             driver.restart(needs_key)?;
             // A harness salvages as it starts. If this fails the checkout stays claimed, and the next one tries again.
             driver.salvage_if_at_rest().await
@@ -57,6 +59,12 @@ impl Engine {
         Ok(())
     }
 
+    /// Those of a run that are still active.
+    pub(crate) fn stop_sessions(&self, run: &str, boundary: Boundary) -> Result<()> {
+        let sessions = self.store.sessions(Sessions::ActiveIn(run), u32::MAX)?;
+        Ok(sessions.iter().try_for_each(|session| self.store.stop_session(session, boundary, now()))?)
+    }
+
     /// Runs for as long as the daemon does.
     pub(crate) async fn keep_house(self: Arc<Self>) {
         let mut reconciling = tokio::time::interval_at(tokio::time::Instant::now() + RECONCILE_EVERY, RECONCILE_EVERY);
@@ -64,7 +72,7 @@ impl Engine {
         loop {
             self.lay_ballast();
             let kept = tokio::select! {
-                _ = reconciling.tick() => self.reconcile().await,
+                _ = reconciling.tick() => self.reconcile().await.and(self.flush().await.map(drop)),
                 _ = sweeping.tick() => self.sweep().await,
             };
             kept.unwrap_or_else(|problem| eprintln!("housekeeping failed: {problem}"));

@@ -36,13 +36,7 @@ impl Engine {
                 Problem::usage("this repository has no run yet").hint("Start one with `ostler run \"TASK\"`.")
             });
         };
-        let prefix = prefix.strip_prefix("ostler/").unwrap_or(prefix);
-        match &self.store.ids_starting_with(prefix)?[..] {
-            [id] if !prefix.is_empty() => Ok(id.clone()),
-            [] | [_] => Err(Problem::usage(format!("no run has an id that starts with `{prefix}`"))
-                .hint("`ostler list --all` shows the runs.")),
-            several => Err(Problem::usage(format!("`{prefix}` could mean any of {}", several.join(", ")))),
-        }
+        id_starting_with(&self.store, prefix)
     }
 
     /// Newest first. Outside a repository, or with no caller, it lists the runs of all.
@@ -73,7 +67,9 @@ impl Engine {
         if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
             return driver.view();
         }
-        let (agent, harness) = (&agent, self.launch(id)?.agent.harness_command().map(str::to_owned));
+        let (agent, launch) = (&agent, self.launch(id)?);
+        let harness = launch.agent.harness_command().map(str::to_owned);
+        driver.learn_secrets(&caller, &launch.site.repo.worktree);
         match &command {
             Command::ApproveEdited { .. } => {
                 return Err(Problem::usage("edited tests come as `edited_tests` on an approval"));
@@ -95,7 +91,7 @@ impl Engine {
         if *agent != AgentRequest::default() {
             // Tried on a copy, so that a refused resume hands nothing over.
             driver.run().handle(crate::now(), command.clone().into())?;
-            let (context, current) = (driver.context().await?, self.launch(id)?.agent);
+            let (context, current) = (driver.context().await?, launch.agent);
             let available = Available {
                 home: &self.home,
                 config: &context.config,
@@ -137,6 +133,16 @@ impl Engine {
     }
 }
 
-async fn repo_of(caller: &Caller) -> Result<String> {
+pub(crate) fn id_starting_with(store: &ostler_store::Store, prefix: &str) -> Result<String> {
+    let prefix = prefix.strip_prefix("ostler/").unwrap_or(prefix);
+    match &store.ids_starting_with(prefix)?[..] {
+        [id] if !prefix.is_empty() => Ok(id.clone()),
+        [] | [_] => Err(Problem::usage(format!("no run has an id that starts with `{prefix}`"))
+            .hint("`ostler list --all` shows the runs.")),
+        several => Err(Problem::usage(format!("`{prefix}` could mean any of {}", several.join(", ")))),
+    }
+}
+
+pub(crate) async fn repo_of(caller: &Caller) -> Result<String> {
     Ok(UserRepo::discover(&caller.directory, &caller.environment).await?.git_dir.display().to_string())
 }

@@ -72,7 +72,7 @@ impl Saver<'_> {
         if let Some(subject) = subject {
             let parents: Vec<&str> = [head.as_str()].into_iter().chain(named("MERGE_HEAD").take(1)).collect();
             if tree != committed || parents.len() > 1 {
-                save.head = mirror.commit(&tree, &parents, subject, identity).await?;
+                save.head = mirror.commit(&tree, &parents, &self.run.stamp(subject), identity).await?;
             }
             note = note.or(named("refs/stash")
                 .next()

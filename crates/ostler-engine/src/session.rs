@@ -8,15 +8,13 @@ use ostler_core::run::{Reason, WaitCause, Waiting};
 use ostler_core::supervisor::{Charge, Input};
 use ostler_core::text;
 use ostler_gateway::{Call, Ledger, Notice, Over, Policy};
-use ostler_record::{Event, Header, Kind, Status};
+use ostler_record::{About, Boundary, Event, Header, Intake, Kind, Status};
 use tokio::sync::watch;
 
 use crate::context::Context;
 use crate::driver::Driver;
 use crate::{Result, lock, now};
 
-/// Enough for any file that an agent reads. The start and the end of a longer payload are kept.
-const PAYLOAD_BYTES_MAX: usize = 256 << 10;
 /// Far more than a long session of real work prints. Past it, output is counted and not kept.
 const SESSION_BYTES_MAX: usize = 128 << 20;
 
@@ -48,6 +46,7 @@ pub(crate) struct Session {
 
 #[derive(Default)]
 struct Tally {
+    intake: Intake,
     bytes: usize,
     dropped: u64,
     held_requests: u32,
@@ -57,8 +56,20 @@ struct Tally {
 
 impl Session {
     pub fn open(driver: &Arc<Driver>, context: &Arc<Context>, agent: &str, stage: &str) -> Result<Arc<Self>> {
-        let id = driver.engine.store.open_session(&driver.run().order.id, stage, now())?;
-        let (alarm, tally) = Default::default();
+        let run = driver.run();
+        let id = driver.engine.store.open_run_session(About {
+            started_at: now(),
+            agent: agent.into(),
+            stage: Some(stage.into()),
+            intent: Some(run.intent().into()),
+            run: Some(run.order.id),
+            repo: Some(run.order.repo),
+            ..About::default()
+        })?;
+        let (alarm, tally) = (
+            Default::default(),
+            Mutex::new(Tally { intake: Intake::new(context.launch.on_secret), ..Tally::default() }),
+        );
         Ok(Arc::new(Self { id, driver: driver.clone(), context: context.clone(), agent: agent.into(), alarm, tally }))
     }
 
@@ -79,31 +90,27 @@ impl Session {
     pub fn record(&self, mut events: Vec<Event>) {
         let mut tally = lock(&self.tally);
         events.retain_mut(|event| {
-            if tally.bytes > SESSION_BYTES_MAX && event.header.kind != Kind::ModelCall {
+            if tally.bytes > SESSION_BYTES_MAX && !matches!(event.header.kind, Kind::ModelCall | Kind::Commit) {
                 tally.dropped += 1;
                 return false;
             }
-            let name = text::first_line(&self.context.redact(&event.header.name), 100).unwrap_or_default();
-            (event.header.at, event.header.name, event.payload) =
-                (now(), name, shorten(self.context.verifier.redactor.redact(&event.payload)));
+            tally.intake.admit(&self.context.verifier.redactor, event);
+            event.header.at = now();
             tally.bytes += event.payload.len() + 32;
             true
         });
-        if !events.is_empty() && self.driver.engine.store.append(&self.id, &events).is_err() {
+        if !events.is_empty() && self.driver.engine.store.append(&self.id, &events, None, now()).is_err() {
             tally.dropped += events.len() as u64;
         }
         self.driver.announce();
     }
 
-    pub fn close(&self) -> Result<()> {
-        let (store, dropped) = (&self.driver.engine.store, lock(&self.tally).dropped);
-        if dropped > 0 {
-            let mut event =
-                Event::new(Kind::Custom, Status::Failure, "dropped", format!("{dropped} events were not kept"));
-            event.header.at = now();
-            store.append(&self.id, &[event])?;
-        }
-        Ok(store.close_sessions(&self.driver.run().order.id)?)
+    /// A session whose agent has not finished is suspended, and the run's next one resumes it.
+    pub fn close(&self, has_finished: bool) -> Result<()> {
+        let dropped = lock(&self.tally).dropped;
+        let gap = (dropped > 0).then(|| Event::gap(dropped, &format!("{dropped} events were not kept"), now()));
+        let boundary = if has_finished { Boundary::End } else { Boundary::Pause };
+        Ok(self.driver.engine.store.append(&self.id, gap.as_slice(), Some(boundary), now())?)
     }
 
     /// The provider's status and words, if the last model request failed.
@@ -140,17 +147,6 @@ impl Session {
     fn note(&self, note: String) {
         self.driver.tell(Input::Note(self.context.redact(&note)));
     }
-}
-
-fn shorten(payload: String) -> String {
-    if payload.len() <= PAYLOAD_BYTES_MAX {
-        return payload;
-    }
-    let (start, end) = (
-        payload.floor_char_boundary(PAYLOAD_BYTES_MAX / 2),
-        payload.ceil_char_boundary(payload.len() - PAYLOAD_BYTES_MAX / 2),
-    );
-    format!("{}\n[{} bytes cut]\n{}", &payload[..start], end - start, &payload[end..])
 }
 
 pub(crate) fn rate_limited(wait: Duration, detail: &str) -> Waiting {

@@ -27,6 +27,7 @@ const COLLECTED_AFTER: (Duration, Duration) = (Duration::ZERO, DAY);
 pub struct SpaceReport {
     pub freed_bytes: u64,
     pub used_bytes: u64,
+    pub aged_payloads: u64,
     /// What was kept because it could not be saved first.
     pub kept: Vec<String>,
 }
@@ -54,16 +55,16 @@ impl Engine {
             .hint("Free some space; `ostler gc` may help."))
     }
 
-    /// Frees idle checkouts and old caches. Records, diffs and saved work stay.
+    /// Frees idle checkouts, old caches, and payloads that are past their time. Diffs and saved work stay.
     pub async fn gc(self: &Arc<Self>) -> Result<SpaceReport> {
         let before = self.used_bytes().await?;
-        let kept = self.free(COLLECTED_AFTER).await?;
+        let (kept, aged_payloads) = (self.free(COLLECTED_AFTER).await?, self.age_payloads().await?);
         let used_bytes = self.used_bytes().await?;
-        Ok(SpaceReport { freed_bytes: before.saturating_sub(used_bytes), used_bytes, kept })
+        Ok(SpaceReport { freed_bytes: before.saturating_sub(used_bytes), used_bytes, aged_payloads, kept })
     }
 
     pub(crate) async fn sweep(self: &Arc<Self>) -> Result<()> {
-        self.free(SWEPT_AFTER).await.map(drop)
+        self.free(SWEPT_AFTER).await.and(self.age_payloads().await).map(drop)
     }
 
     async fn free(self: &Arc<Self>, (checkouts_after, caches_after): (Duration, Duration)) -> Result<Vec<String>> {
@@ -106,6 +107,6 @@ impl Engine {
     }
 }
 
-fn children(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }

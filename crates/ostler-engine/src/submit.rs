@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ostler_core::run::{CapChanges, Order, Run, Tier};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
+use ostler_record::OnSecret;
 use ostler_store::Intent;
 use ostler_verify::{Project, Verifier, compile_globs};
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ impl Engine {
             return self.show(&id);
         }
         self.ensure_space()?;
-        let title = title_of(&request.task)?;
+        title_of(&request.task)?;
         let config = Config::load(&caller.config_file)?;
         compile_globs(&request.scope)?;
         let mut site = Site::of(caller, !request.no_sandbox).await?;
@@ -95,6 +96,10 @@ impl Engine {
         verifier.mirror.import_base(&site.repo, &base).await?;
         let project = verifier.project(&base).await?;
         verifier.submodules(&project).await?;
+        let on_secret = config.record.on_secret.max(project.record.on_secret);
+        if on_secret == OnSecret::Refuse && verifier.redactor.redact(&request.task) != request.task {
+            return Err(Problem::refused("the task holds a secret, and `on_secret` is \"refuse\""));
+        }
         let caps = config::tighten(config.caps().with(request.caps), project.limits)?;
         let start = match request.include_dirty && !uncommitted.is_empty() {
             true => verifier.mirror.import_working_tree(&site.repo, &base, &site.identity).await?,
@@ -107,7 +112,7 @@ impl Engine {
         let order = Order {
             id: String::new(),
             created_at: now(),
-            title: verifier.redactor.redact(&title),
+            title: title_of(&verifier.redactor.redact(&request.task))?,
             repo: site.repo.git_dir.display().to_string(),
             base_branch,
             base,
@@ -126,6 +131,7 @@ impl Engine {
             agent,
             fallback,
             subfolder,
+            on_secret,
             accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
         };
         // Until the run has been set going, it must not be taken for one that is adrift.
@@ -145,10 +151,8 @@ impl Engine {
     }
 
     fn create(&self, mut run: Run, intent: &Intent) -> Result<String> {
-        // No vowels, so that an id spells no word, and nothing that looks like something else.
-        const LETTERS: &[u8] = b"23456789bcdfghjkmnpqrstvwxz";
         loop {
-            run.order.id = (0..6).map(|_| char::from(LETTERS[fastrand::usize(..LETTERS.len())])).collect();
+            run.order.id = crate::random_name(6);
             if self.store.create_run(&run, intent)? {
                 return Ok(run.order.id);
             }

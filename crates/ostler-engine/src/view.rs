@@ -5,6 +5,7 @@ use ostler_core::run::{Caps, Decision, Landing, Reason, Run, Tier, Unmet, Waitin
 use ostler_core::verdict::{Exception, FindingKind, Verdict};
 use ostler_core::{Millis, name_of};
 use ostler_protocol::ReviewFinding;
+use ostler_store::Sessions;
 use serde::{Deserialize, Serialize};
 
 use crate::{Engine, Result};
@@ -79,11 +80,6 @@ pub struct Review {
 impl Engine {
     pub(crate) fn view(&self, run: Run, step: Option<String>) -> Result<RunView> {
         let order = &run.order;
-        let review_status = match () {
-            () if order.quick => "skipped",
-            () if run.reviewed.as_ref() == Some(&run.work.head) => "passed",
-            () => "not_passed",
-        };
         Ok(RunView {
             id: order.id.clone(),
             title: order.title.clone(),
@@ -100,9 +96,9 @@ impl Engine {
             next: next_commands(&run),
             branch: run.published.then(|| run.branch()),
             head: Some(run.work.head.clone()).filter(|head| *head != order.base),
-            landed: if let Landing::Landed(commit) = &run.landing { Some(commit.clone()) } else { None },
+            landed: run.landed().map(Into::into),
             unmet: if let Landing::Refused(unmet) = &run.landing { unmet.clone() } else { Vec::new() },
-            sessions: self.store.sessions(&order.id)?,
+            sessions: self.store.sessions(Sessions::OfRun(&order.id), u32::MAX)?.into_iter().rev().collect(),
             tier: order.tier,
             agent: order.agent.clone(),
             repository: order.repo.strip_suffix("/.git").unwrap_or(&order.repo).into(),
@@ -113,7 +109,7 @@ impl Engine {
             cost_estimated: run.estimated,
             tokens_in: run.spend.tokens_in,
             tokens_out: run.spend.tokens_out,
-            review: Review { status: review_status.into(), findings: run.review },
+            review: Review { status: run.review_status().into(), findings: run.review },
             phase: run.phase,
             detail: run.detail,
             waiting: run.waiting,

@@ -53,6 +53,11 @@ impl Prices {
         spend(self.of(model), usage)
     }
 
+    /// The cost of many requests together, to which no surcharge for one long request applies.
+    pub fn cost_of_total(&self, model: &str, usage: &Usage) -> Option<MicroUsd> {
+        self.of(model).map(|price| Price { long: None, ..price }.cost(usage))
+    }
+
     /// Names a model whose price is negative or not a number.
     pub fn invalid(&self) -> Option<&str> {
         let is_invalid = |price: &Price| {

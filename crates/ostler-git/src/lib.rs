@@ -5,8 +5,10 @@
 
 mod checkout;
 mod command;
+mod history;
 mod land;
 mod mirror;
+mod notes;
 mod scrub;
 mod snapshot;
 mod tree;
@@ -15,8 +17,10 @@ mod user;
 use std::path::PathBuf;
 
 pub use checkout::{Checkout, Layout};
+pub use history::{Blame, Commit, History, Patch};
 pub use land::Blocked;
 pub use mirror::{Merge, Mirror};
+pub use notes::NOTES_REF;
 pub use snapshot::{EXPORT_SCRIPT, Exported};
 pub use tree::{Change, Entry};
 pub use user::{Identity, UserRepo};

@@ -175,7 +175,10 @@ impl Mirror {
 
     pub async fn commit(&self, tree: &str, parents: &[&str], message: &str, identity: &Identity) -> Result<String> {
         let git = self.git().signed_by(identity).args(["commit-tree", tree]);
-        git.args(parents.iter().flat_map(|parent| ["-p", parent])).input(format!("{message}\n")).line().await
+        git.args(parents.iter().flat_map(|parent| ["-p", parent]))
+            .input(format!("{}\n", message.trim_end()))
+            .line()
+            .await
     }
 
     pub async fn merge(&self, base: &str, head: &str, message: &str, identity: &Identity) -> Result<Merge> {

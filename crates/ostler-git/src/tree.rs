@@ -65,23 +65,8 @@ impl Mirror {
         Ok(listed.chunks_exact(3).map(|row| (row[1].clone(), row[2].clone())).collect())
     }
 
-    /// The contents of many blobs, through one process. A name that is no blob reads as `None`.
     pub async fn read(&self, names: &[impl AsRef<str>]) -> Result<Vec<Option<Vec<u8>>>> {
-        if names.is_empty() {
-            return Ok(Vec::new());
-        }
-        let request: String = names.iter().map(|name| format!("{}\n", name.as_ref())).collect();
-        let answer =
-            self.git().args(["cat-file", "--batch=%(objecttype) %(objectsize)"]).input(request).bytes().await?;
-        let (mut rest, mut blobs) = (&answer[..], Vec::new());
-        while let Some(end) = rest.iter().position(|&byte| byte == b'\n') {
-            let header = String::from_utf8_lossy(&rest[..end]);
-            rest = &rest[end + 1..];
-            let size = header.rsplit(' ').next().and_then(|size| size.parse::<usize>().ok());
-            blobs.push(size.filter(|_| header.starts_with("blob ")).map(|size| rest[..size].to_vec()));
-            rest = &rest[size.map_or(0, |size| size + 1)..];
-        }
-        Ok(blobs)
+        crate::History::Copy(self).read(names).await
     }
 
     pub async fn write_blob(&self, content: Vec<u8>) -> Result<String> {

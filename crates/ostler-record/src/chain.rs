@@ -1,12 +1,10 @@
 //! The hash chain over a session's events, and over the operation log.
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::Event;
-use crate::event::encode;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Link(pub [u8; 32]);
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link(#[serde(with = "hex")] pub [u8; 32]);
 
 impl Link {
     /// Starting from the chain's name keeps one chain from passing as another.
@@ -16,27 +14,25 @@ impl Link {
 
     /// The payload enters by its digest, so that dropping it later weakens nothing else.
     pub fn then(self, header: &[u8], payload: &[u8]) -> Self {
-        let hasher = Sha256::new().chain_update(self.0).chain_update(Sha256::digest(payload)).chain_update(header);
-        Self(hasher.finalize().into())
+        self.then_digest(header, &digest(payload))
     }
 
-    pub fn then_event(self, event: &Event) -> Self {
-        self.then(&encode(&event.header), event.payload.as_bytes())
+    pub(crate) fn then_digest(self, header: &[u8], payload_digest: &[u8; 32]) -> Self {
+        Self(Sha256::new().chain_update(self.0).chain_update(payload_digest).chain_update(header).finalize().into())
+    }
+
+    /// Stored for each event, to tell which one was edited. It proves nothing.
+    pub fn mark(self) -> [u8; 4] {
+        [self.0[0], self.0[1], self.0[2], self.0[3]]
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Kind, Status};
+pub(crate) fn digest(payload: &[u8]) -> [u8; 32] {
+    Sha256::digest(payload).into()
+}
 
-    /// The digest was computed apart from this code, from the layout in docs/storage.md.
-    #[test]
-    fn the_hashed_bytes_are_pinned() {
-        let mut event = Event::new(Kind::ToolCall, Status::Failure, "Bash", "ls");
-        (event.header.at, event.header.tokens_in) = (300, Some(5));
-        assert_eq!(encode(&event.header), b"\xac\x02\x02\x01\x04Bash\x00\x01\x05\x00\x00\x00\x00");
-        let head = Link::genesis("s1").then_event(&event);
-        assert_eq!(hex::encode(head.0), "ceb26e57221da806ecc5fe8f96955b01c65c19f6652a651c3b41ff61353ccad9");
+impl std::fmt::Display for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&hex::encode(self.0))
     }
 }

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The name of a model call that holds what an agent's own total has beyond the calls that it reported.
+pub const REMAINDER: &str = "remainder";
+
 /// The order of the variants is part of the stored format.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,6 +45,12 @@ pub struct Header {
     pub cost_micro_usd: Option<u64>,
     pub duration_ms: Option<u64>,
     pub commit: Option<String>,
+    /// How many secrets were removed from the event.
+    pub redactions: u64,
+    /// How many bytes were left out of a payload, or a line, that was too long.
+    pub cut: u64,
+    /// How many events that belong before this one never arrived.
+    pub lost: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,15 +65,15 @@ impl Event {
         Self { header: Header { kind, status, name: name.into(), ..Header::default() }, payload: payload.into() }
     }
 
-    pub fn encode(&self) -> Vec<u8> {
-        encode(self)
+    /// Stands for events that never arrived.
+    pub fn gap(lost: u64, why: &str, at: u64) -> Self {
+        let header = Header { at, status: Status::Failure, name: "gap".into(), lost, ..Header::default() };
+        Self { header, payload: why.into() }
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, crate::Corrupt> {
-        Ok(postcard::from_bytes(bytes)?)
+    pub fn commit(id: &str, subject: &str, at: u64) -> Self {
+        let header =
+            Header { at, kind: Kind::Commit, name: "commit".into(), commit: Some(id.into()), ..Header::default() };
+        Self { header, payload: subject.into() }
     }
-}
-
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("plain data always encodes")
 }

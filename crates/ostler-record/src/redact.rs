@@ -1,5 +1,6 @@
 //! Finds credentials in text, and removes them before it is stored or shown.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -31,10 +32,19 @@ static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"(?-u:\b)(?:{})", groups.join("|"))).expect("the shapes are valid")
 });
 
-static IN_CONTEXT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(://[^\s/:@]*:)[^\s/@]+(@)|((?i-u:authorization: *(?:bearer|basic|token)) +)[A-Za-z0-9._~+/=-]{8,}")
-        .expect("the pattern is valid")
+/// In each, the one group is the secret. They are kept apart, because each alone starts with text that is quick to find.
+static IN_CONTEXT: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+    [
+        r#"://[^\s/:@"]*:([^\s/"]+)@"#,
+        r#"(?i-u:authorization\\?["']?: *\\?["']?(?:bearer|basic|token)) +([A-Za-z0-9._~+/=-]{8,})"#,
+        r"(eyJ[A-Za-z0-9_-]{10,}\.eyJ[A-Za-z0-9_-]{10,}\.[A-Za-z0-9_-]{20,})",
+    ]
+    .map(|pattern| Regex::new(pattern).expect("the pattern is valid"))
 });
+
+/// A line of a private key's body, whatever a tool has put before it.
+static KEY_LINE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[A-Za-z0-9+/]{32,}={0,2}").expect("the pattern is valid"));
 
 /// Names the kind of the first credential in `text`.
 pub fn find_secret(text: &str) -> Option<&'static str> {
@@ -48,9 +58,15 @@ pub struct Redactor {
 }
 
 impl Redactor {
-    /// Removes the given values as well as the known shapes.
+    /// Removes the given values as well as the known shapes. It knows each as JSON spells it too, and line by line.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let secrets = secrets.into_iter().filter(|secret| secret.len() >= LITERAL_BYTES_MIN);
+        let forms = |secret: &str| {
+            let quoted = serde_json::json!(secret).to_string();
+            let is_telling = |line: &&str| line.len() >= 20 && !line.contains(' ');
+            let lines = secret.lines().map(str::trim).filter(is_telling);
+            [secret, &quoted[1..quoted.len() - 1]].into_iter().chain(lines).map(str::to_owned).collect::<Vec<_>>()
+        };
+        let secrets = secrets.into_iter().filter(|secret| secret.len() >= LITERAL_BYTES_MIN).flat_map(forms);
         let literals = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(secrets);
         Self { literals: literals.expect("an environment's worth of values fits") }
     }
@@ -63,10 +79,55 @@ impl Redactor {
     }
 
     pub fn redact(&self, text: &str) -> String {
-        let text = self.literals.replace_all(text, &vec![MARK; self.literals.patterns_len()]);
-        let text = SHAPE.replace_all(&text, MARK);
-        IN_CONTEXT.replace_all(&text, format!("${{1}}${{3}}{MARK}${{2}}")).into_owned()
+        self.scrub(text, &mut false).0.into_owned()
     }
+
+    /// Also counts what it removed. `in_key` says whether the text starts, and then whether it ends, inside a private key.
+    pub(crate) fn scrub<'t>(&self, text: &'t str, in_key: &mut bool) -> (Cow<'t, str>, u64) {
+        let mut spans: Vec<_> = self.literals.find_iter(text).map(|found| found.range()).collect();
+        let key_body = |from: usize, spans: &mut Vec<_>| {
+            let end = text[from..].find("-----END").map_or(text.len(), |end| from + end);
+            let lines = KEY_LINE.find_iter(&text[from..end]).map(|line| from + line.start()..from + line.end());
+            let before = spans.len();
+            spans.extend(lines);
+            (end, end == text.len() && (spans.len() > before || text[from..].trim().is_empty()))
+        };
+        let mut scanned = 0;
+        if *in_key {
+            (scanned, *in_key) = key_body(0, &mut spans);
+        }
+        for found in SHAPE.find_iter(text) {
+            spans.push(found.range());
+            if found.as_str().starts_with("BEGIN") && !found.as_str().contains("-----END") && found.end() >= scanned {
+                (scanned, *in_key) = key_body(found.end(), &mut spans);
+            }
+        }
+        for pattern in IN_CONTEXT.iter().filter(|pattern| pattern.is_match(text)) {
+            let secrets = pattern.captures_iter(text).filter_map(|found| found.get(1));
+            // A variable's name in a URL is ordinary code.
+            spans.extend(secrets.filter(|secret| !is_placeholder(secret.as_str())).map(|secret| secret.range()));
+        }
+        if spans.is_empty() {
+            return (text.into(), 0);
+        }
+        spans.sort_by_key(|span| span.start);
+        let (mut clean, mut copied, mut count) = (String::new(), 0, 0);
+        for span in spans {
+            if span.start >= copied {
+                clean.extend([&text[copied..span.start], MARK]);
+                count += 1;
+            }
+            copied = copied.max(span.end);
+        }
+        ((clean + &text[copied..]).into(), count)
+    }
+}
+
+fn is_placeholder(text: &str) -> bool {
+    static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^(?:[$#]?\{.*\}|\$[A-Z_]+|%s|%\(\w+\)s|<\w+>|\*+|\[redacted\])$").expect("the pattern is valid")
+    });
+    PLACEHOLDER.is_match(text)
 }
 
 #[cfg(test)]
@@ -82,7 +143,7 @@ mod tests {
             redactor.redact(&text),
             "[redacted] [redacted] https://me:[redacted]@host/x Authorization: Bearer [redacted]"
         );
-        let ordinary = "short 0123456789abcdef0123456789abcdef01234567 http://host:80/a@b task-list";
+        let ordinary = "short 0123456789abcdef0123456789abcdef01234567 http://host:80/a@b task-list db://{u}:{p}@h";
         assert_eq!(redactor.redact(ordinary), ordinary);
         assert_eq!((find_secret(&token), find_secret(ordinary)), (Some("a GitHub token"), None));
     }

@@ -110,7 +110,7 @@ impl<R: AsyncRead + Unpin> Lines<R> {
             if available.is_empty() {
                 return (!self.partial.is_empty()).then(|| self.finish());
             }
-            let end = available.iter().position(|&byte| byte == b'\n');
+            let end = memchr::memchr(b'\n', available);
             let piece = &available[..end.unwrap_or(available.len())];
             let kept = piece.len().min(LINE_BYTES_MAX - self.partial.len());
             self.partial.extend_from_slice(&piece[..kept]);
@@ -124,8 +124,10 @@ impl<R: AsyncRead + Unpin> Lines<R> {
     }
 
     fn finish(&mut self) -> Line {
-        let bytes = std::mem::take(&mut self.partial);
-        let text = String::from_utf8_lossy(bytes.strip_suffix(b"\r").unwrap_or(&bytes)).into_owned();
+        let mut bytes = std::mem::take(&mut self.partial);
+        bytes.pop_if(|last| *last == b'\r');
+        let text =
+            String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
         Line { text, cut: std::mem::take(&mut self.cut) }
     }
 }

@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use ostler_core::verdict::Verdict;
+use ostler_engine::record::PublicKey;
 use ostler_engine::{
     Caller, CheckRequest, CommandRequest, CostReport, Cursor, Diagnosis, Engine, HarnessState, LogPage, Problem,
     ProblemKind, RunRequest, RunView, SpaceReport, TASK_BYTES_MAX, TestFiles,
@@ -102,6 +103,9 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/cost", post(cost))
         .route("/v1/forget", post(forget))
         .route("/v1/gc", post(gc))
+        .route("/v1/spool/flush", post(flush))
+        .route("/v1/key", get(public_key))
+        .route("/v1/key/rotate", post(rotate_key))
         .route("/v1/harnesses", post(harnesses))
         .route("/v1/runs/{id}/tests", get(proposed_tests))
         .route("/v1/init", post(init))
@@ -205,4 +209,16 @@ async fn harnesses(State(daemon): Shared, Json(caller): Json<Caller>) -> Reply<V
 
 async fn gc(State(daemon): Shared) -> Reply<SpaceReport> {
     Ok(Json(daemon.engine.gc().await?))
+}
+
+async fn flush(State(daemon): Shared) -> Reply<usize> {
+    Ok(Json(daemon.engine.flush().await?))
+}
+
+async fn public_key(State(daemon): Shared) -> Reply<PublicKey> {
+    Ok(Json(daemon.engine.public_key()?))
+}
+
+async fn rotate_key(State(daemon): Shared) -> Reply<PublicKey> {
+    Ok(Json(daemon.engine.rotate_key()?))
 }

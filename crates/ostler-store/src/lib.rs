@@ -1,18 +1,25 @@
 //! Ostler's state in SQLite. This crate keeps what it is given, and knows none of the rules.
 
 mod charges;
+mod keys;
 mod operations;
 mod runs;
+mod segments;
 mod sessions;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use charges::CostRow;
-pub use operations::Operation;
+pub use operations::{Filter, Operation};
+use ostler_record::Keyring;
 pub use runs::Intent;
-use rusqlite::Connection;
-pub use sessions::SessionPage;
+use rusqlite::{Connection, OpenFlags};
+pub use sessions::Sessions;
+
+use crate::keys::Keys;
+
+const FILE: &str = "ostler.db";
 
 /// `PRAGMA user_version` counts how many of these a database has had.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/001_runs.sql")];
@@ -25,6 +32,10 @@ pub enum Error {
     Json(#[from] serde_json::Error),
     #[error(transparent)]
     Corrupt(#[from] ostler_record::Corrupt),
+    #[error("the record of session {0} cannot be read: {1}")]
+    Seal(String, ostler_record::SignatureError),
+    #[error("{}: {}", .0.display(), .1)]
+    File(PathBuf, String),
     #[error("the store has format {0}, which is newer than this Ostler knows; upgrade Ostler")]
     Newer(u32),
 }
@@ -32,15 +43,63 @@ pub enum Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Store {
+    home: PathBuf,
     connection: Mutex<Connection>,
+    /// `None` in a store that is only read.
+    keys: Mutex<Option<Keys>>,
+}
+
+/// A transaction, and the keys that sign what it writes.
+struct Writing<'a> {
+    db: &'a Connection,
+    keys: &'a Keys,
+}
+
+impl std::ops::Deref for Writing<'_> {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        self.db
+    }
 }
 
 impl Store {
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut connection = Connection::open(path)?;
+    /// For the one process that writes. The signing key is made on first use.
+    pub fn open(home: &Path) -> Result<Self> {
+        let mut connection = Connection::open(home.join(FILE))?;
         connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON")?;
+        // What has aged out or been redacted must not linger in free pages.
+        connection.pragma_update(None, "secure_delete", true)?;
         migrate(&mut connection)?;
-        Ok(Self { connection: Mutex::new(connection) })
+        Ok(Self { home: home.into(), connection: Mutex::new(connection), keys: Mutex::new(Some(Keys::open(home)?)) })
+    }
+
+    /// One unchanging view, beside any writer. Where there is no store, it is an empty one.
+    pub fn read(home: &Path) -> Result<Self> {
+        let mut connection = match home.join(FILE) {
+            file if file.exists() => Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_ONLY)?,
+            _ => Connection::open_in_memory()?,
+        };
+        migrate(&mut connection)?;
+        connection.execute_batch("BEGIN")?;
+        Ok(Self { home: home.into(), connection: Mutex::new(connection), keys: Mutex::default() })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.home.join(FILE).exists()
+    }
+
+    /// Every public key that this store has signed with.
+    pub fn keyring(&self) -> Result<Keyring> {
+        keys::read_ring(&self.home)
+    }
+
+    /// Makes all that was committed survive a power cut.
+    pub fn sync(&self) -> Result<()> {
+        self.connection().pragma_update(None, "wal_checkpoint", "PASSIVE")?;
+        // A reader can hold the checkpoint back, and the log then has the only copy.
+        let log = self.home.join(format!("{FILE}-wal"));
+        std::fs::File::open(&log).and_then(|file| file.sync_data()).map_err(|error| Error::File(log, error.to_string()))
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
@@ -48,12 +107,16 @@ impl Store {
         self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write<T>(&self, change: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        let mut connection = self.connection();
+    fn write<T>(&self, change: impl FnOnce(&Writing<'_>) -> Result<T>) -> Result<T> {
+        let (mut connection, keys) = (self.connection(), self.keys());
         let transaction = connection.transaction()?;
-        let value = change(&transaction)?;
+        let value = change(&Writing { db: &transaction, keys: keys.as_ref().ok_or(rusqlite::Error::InvalidQuery)? })?;
         transaction.commit()?;
         Ok(value)
+    }
+
+    fn keys(&self) -> MutexGuard<'_, Option<Keys>> {
+        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn strings(&self, query: &str, parameters: impl rusqlite::Params) -> Result<Vec<String>> {
@@ -79,7 +142,6 @@ fn migrate(connection: &mut Connection) -> Result<()> {
 mod tests {
     use ostler_core::run::{Caps, Order, Run};
     use ostler_core::supervisor::{Event as RunEvent, Input};
-    use ostler_record::{Event, Kind, Status};
 
     use super::*;
 
@@ -93,7 +155,7 @@ mod tests {
     #[test]
     fn a_run_and_its_operations_survive_reopening() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("db");
+        let path = folder.path().to_owned();
         let (store, mut run) = with_run(&path);
         let step = run.handle(5, Input::Admitted).unwrap();
         store.commit(&run, &step, "ostler", 5).unwrap();
@@ -116,33 +178,8 @@ mod tests {
     #[test]
     fn a_newer_store_is_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("db");
+        let path = folder.path().to_owned();
         Store::open(&path).unwrap().connection().pragma_update(None, "user_version", 99).unwrap();
         assert!(matches!(Store::open(&path), Err(Error::Newer(99))));
-    }
-
-    #[test]
-    fn events_read_back_in_order_across_segments_and_tail() {
-        let folder = tempfile::tempdir().unwrap();
-        let (store, _) = with_run(&folder.path().join("db"));
-        let session = store.open_session("ab12", "build", 1).unwrap();
-        let event = |n: usize| Event::new(Kind::Message, Status::Success, "assistant", format!("{n} ").repeat(300));
-        let written: Vec<Event> = (0..1000).map(event).collect();
-        written.chunks(7).for_each(|batch| store.append(&session, batch).unwrap());
-        let read_from = |from: usize| {
-            let mut read = Vec::new();
-            loop {
-                let page = store.session_page(&session, (from + read.len()) as u64).unwrap();
-                if page.events.is_empty() {
-                    return (read, page.open);
-                }
-                read.extend(page.events);
-            }
-        };
-        assert_eq!(read_from(0), (written.clone(), true));
-        store.close_sessions("ab12").unwrap();
-        assert_eq!(read_from(333), (written[333..].to_vec(), false));
-        let count = |table| store.strings(&format!("SELECT CAST(count(*) AS TEXT) FROM {table}"), []).unwrap();
-        assert_eq!((count("tails"), count("segments")), (vec!["0".to_owned()], vec!["5".to_owned()]));
     }
 }

@@ -1,42 +1,216 @@
 //! The chained audit log.
 
+use std::collections::BTreeSet;
+
 use ostler_core::Millis;
 use ostler_core::supervisor::Event;
-use ostler_record::Link;
+use ostler_record::audit::{FaultKind, Findings};
+use ostler_record::{Envelope, Keyring, Link, Predicate, SignatureError, Subject};
+use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params};
+use serde::{Deserialize, Serialize};
 
-use crate::{Result, Store};
+use crate::{Result, Store, Writing};
+
+const CHAIN: &str = "operations";
 
 /// Bounds the memory of one read.
 const PAGE_ROWS_MAX: u32 = 500;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Operation {
     pub seq: u64,
     pub at: Millis,
+    pub actor: String,
+    pub run: Option<String>,
+    #[serde(flatten)]
     pub event: Event,
 }
 
-pub(crate) fn append(db: &Connection, run: &str, actor: &str, at: Millis, event: &Event) -> Result<()> {
-    let mut last = db.prepare_cached("SELECT hash FROM operations ORDER BY seq DESC LIMIT 1")?;
-    let previous = last.query_row([], |row| row.get(0)).optional()?.map_or_else(|| Link::genesis("operations"), Link);
-    let body = serde_json::to_string(event)?;
-    let hash = previous.then(format!("{at}\0{actor}\0{run}").as_bytes(), body.as_bytes());
-    db.prepare_cached("INSERT INTO operations (at, actor, run, body, hash) VALUES (?, ?, ?, ?, ?)")?
-        .execute(params![at as i64, actor, run, body, hash.0])?;
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    pub actor: Option<String>,
+    pub verb: Option<String>,
+    pub run: Option<String>,
+    /// A file or a folder, from the top of its repository.
+    pub path: Option<String>,
+    pub since: Option<Millis>,
+    pub until: Option<Millis>,
+    /// Only operations with a lower number. Rows never move, so a page stays the same whatever is added.
+    pub before: Option<u64>,
+    pub limit: u32,
+}
+
+/// Signed again at every write, like a session's seal.
+#[derive(Serialize, Deserialize)]
+struct LogHead {
+    operations: u64,
+    at: Millis,
+    head: Link,
+}
+
+impl Predicate for LogHead {
+    const TYPE: &'static str = "urn:ostler:operations:1";
+
+    fn subject(&self) -> Subject {
+        Subject::of_chain(CHAIN, self.head)
+    }
+}
+
+fn sealed(db: &Connection, keys: &Keyring) -> Result<Option<std::result::Result<LogHead, SignatureError>>> {
+    let seal: Option<String> =
+        db.prepare_cached("SELECT seal FROM log_seal")?.query_row([], |row| row.get(0)).optional()?;
+    Ok(seal.map(|seal| Envelope::parse(seal)?.open(keys)))
+}
+
+fn link_after(previous: Link, at: i64, actor: &str, run: Option<&str>, body: &[u8]) -> Link {
+    previous.then(format!("{at}\0{actor}\0{}", run.unwrap_or_default()).as_bytes(), body)
+}
+
+pub(crate) fn append(db: &Writing<'_>, run: Option<&str>, actor: &str, at: Millis, events: &[Event]) -> Result<()> {
+    if events.is_empty() {
+        return Ok(());
+    }
+    let stored: i64 =
+        db.prepare_cached("SELECT coalesce(max(seq), 0) FROM operations")?.query_row([], |row| row.get(0))?;
+    // The log goes on from what was signed, so that a new signature never covers up an edit.
+    let mut log = match sealed(db, &db.keys.ring)? {
+        Some(Ok(log)) => LogHead { operations: log.operations.max(stored as u64), at: log.at.max(at), ..log },
+        None if stored == 0 => LogHead { operations: 0, at, head: Link::genesis(CHAIN) },
+        _ => LogHead { operations: stored as u64, at, head: crate::sessions::broken() },
+    };
+    for event in events {
+        let body = serde_json::to_string(event)?;
+        log.operations += 1;
+        log.head = link_after(log.head, log.at as i64, actor, run, body.as_bytes());
+        db.prepare_cached("INSERT INTO operations VALUES (?, ?, ?, ?, ?, ?)")?.execute(params![
+            log.operations as i64,
+            log.at as i64,
+            actor,
+            run,
+            body,
+            log.head.0
+        ])?;
+        let ends =
+            |path: &'_ String| path.match_indices('/').map(|(end, _)| end).chain([path.len()]).collect::<Vec<_>>();
+        let paths: BTreeSet<&str> =
+            event.paths().iter().flat_map(|path| ends(path).into_iter().map(move |end| &path[..end])).collect();
+        for path in paths {
+            db.prepare_cached("INSERT INTO operation_paths VALUES (?, ?)")?
+                .execute(params![path, log.operations as i64])?;
+        }
+    }
+    db.prepare_cached("REPLACE INTO log_seal VALUES (1, ?)")?.execute([db.keys.signing.sign(&log).to_json()])?;
     Ok(())
 }
 
 impl Store {
+    pub fn log(&self, run: Option<&str>, actor: &str, at: Millis, event: Event) -> Result<()> {
+        self.write(|db| append(db, run, actor, at, &[event]))
+    }
+
     /// One page of a run's operations, oldest first.
     pub fn operations(&self, run: &str, after: u64) -> Result<Vec<Operation>> {
+        let rest = "operations WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?";
+        self.select(rest, params![run, after as i64, PAGE_ROWS_MAX])
+    }
+
+    /// Whether the log says that there has been such a session.
+    pub fn was_opened(&self, session: &str) -> Result<bool> {
+        Ok(!self
+            .strings("SELECT '' FROM operations WHERE verb = 'session' AND body ->> 'id' = ? LIMIT 1", [session])?
+            .is_empty())
+    }
+
+    /// Newest first.
+    pub fn find_operations(&self, filter: &Filter) -> Result<Vec<Operation>> {
+        // The narrowest index is named, since SQLite keeps no statistics to choose by.
+        let source = match filter {
+            Filter { run: Some(_), path: None, .. } => "operations INDEXED BY operations_by_run",
+            Filter { path: Some(_), .. } => "operation_paths CROSS JOIN operations USING (seq)",
+            _ => "operations",
+        };
+        let first_at = "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at LIMIT 1), 1e18)";
+        let (text, number) = (
+            |text: &Option<String>| text.clone().map(Value::Text),
+            |n: Option<u64>| n.map(|n| Value::Integer(n.min(1 << 62) as i64)),
+        );
+        let terms = [
+            ("actor = ?".to_owned(), text(&filter.actor)),
+            ("verb = ?".into(), text(&filter.verb)),
+            ("run = ?".into(), text(&filter.run)),
+            ("path = ?".into(), text(&filter.path)),
+            (format!("seq >= {first_at}"), number(filter.since)),
+            (format!("seq < min(?, {first_at})"), number(filter.before.or(Some(u64::MAX)))),
+        ];
+        let (terms, mut values): (Vec<_>, Vec<_>) =
+            terms.into_iter().filter_map(|(term, value)| Some((term, value?))).unzip();
+        values.extend([filter.until.or(Some(u64::MAX)), Some(filter.limit.into())].into_iter().filter_map(number));
+        let rest = format!("{source} WHERE {} ORDER BY seq DESC LIMIT ?", terms.join(" AND "));
+        self.select(&rest, rusqlite::params_from_iter(values))
+    }
+
+    fn select(&self, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Operation>> {
         let db = self.connection();
-        let mut query =
-            db.prepare_cached("SELECT seq, at, body FROM operations WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?")?;
-        let rows = query.query_and_then(params![run, after as i64, PAGE_ROWS_MAX], |row| {
-            let (seq, at, body): (i64, i64, String) = row.try_into()?;
-            Ok(Operation { seq: seq as u64, at: at as u64, event: serde_json::from_str(&body)? })
+        let mut query = db.prepare_cached(&format!("SELECT seq, at, actor, run, body FROM {rest}"))?;
+        let rows = query.query_and_then(parameters, |row| {
+            let (seq, at, actor, run, body): (i64, i64, _, _, String) = row.try_into()?;
+            Ok(Operation { seq: seq as u64, at: at as u64, actor, run, event: serde_json::from_str(&body)? })
         })?;
         rows.collect()
+    }
+
+    /// Checks the log from a run's first operation, or from the very first, up to its signed head. Also gives the
+    /// sessions that it says the run, or anyone, has opened.
+    pub fn audit_operations(&self, keys: &Keyring, run: Option<&str>) -> Result<(Findings, Vec<String>)> {
+        let (db, mut findings, mut sessions) = (self.connection(), Findings::default(), Vec::new());
+        let created = "SELECT seq FROM operations WHERE run = ? AND body LIKE '{\"verb\":\"created\"%' LIMIT 1";
+        let first: Option<i64> =
+            run.map_or(Ok(Some(1)), |run| db.query_row(created, [run], |row| row.get(0)).optional())?;
+        if first.is_none() {
+            findings.fault(FaultKind::Removed, CHAIN, None, "the operation that created the run is gone");
+        }
+        let before = first.unwrap_or(1).max(1) - 1;
+        let stored_link =
+            db.query_row("SELECT hash FROM operations WHERE seq = ?", [before], |row| row.get(0).map(Link));
+        let (mut link, mut reached) =
+            (stored_link.ok().filter(|_| before > 0).unwrap_or(Link::genesis(CHAIN)), before as u64);
+        let mut query =
+            db.prepare("SELECT seq, at, actor, run, body, hash FROM operations WHERE seq > ? ORDER BY seq")?;
+        let mut rows = query.query([if before > 0 { before } else { i64::MIN }])?;
+        while let Some(row) = rows.next()? {
+            let text = |column: usize| row.get_ref_unwrap(column).as_str().ok();
+            let (seq, body) = (row.get::<_, i64>(0)?.max(1) as u64, text(4).unwrap_or_default());
+            let hash = Link(row.get(5).unwrap_or_default());
+            if seq > reached + 1 {
+                findings.fault(FaultKind::Removed, CHAIN, Some(reached..seq - 1), "deleted");
+            } else if link_after(link, row.get(1)?, text(2).unwrap_or_default(), text(3), body.as_bytes()) != hash {
+                findings.fault(FaultKind::Edited, CHAIN, Some(seq - 1..seq), "edited or moved");
+            }
+            if body.starts_with(r#"{"verb":"session""#)
+                && run.is_none_or(|run| text(3) == Some(run))
+                && let Ok(Event::Session { id, .. }) = serde_json::from_str(body)
+            {
+                sessions.push(id);
+            }
+            (link, reached, findings.events) = (hash, seq, findings.events + 1);
+        }
+        match sealed(&db, keys)? {
+            None if reached == 0 && db.query_row("SELECT 1 FROM sessions LIMIT 1", [], |_| Ok(())).is_err() => {}
+            None => findings.fault(FaultKind::Removed, CHAIN, None, "its signed head is gone"),
+            Some(Err(error)) => findings.fault(FaultKind::Edited, CHAIN, None, format!("its signed head: {error}")),
+            Some(Ok(log)) if log.operations > reached => {
+                findings.fault(FaultKind::Removed, CHAIN, Some(reached..log.operations), "cut off")
+            }
+            Some(Ok(log)) if log.operations < reached => {
+                findings.fault(FaultKind::Edited, CHAIN, Some(log.operations..reached), "added, and never signed");
+            }
+            Some(Ok(log)) if log.head != link && findings.faults.is_empty() => {
+                let detail = "rewritten: the hashes agree with each other, and not with the signed head";
+                findings.fault(FaultKind::Edited, CHAIN, Some(before as u64..reached), detail);
+            }
+            Some(Ok(_)) => findings.signed_heads += 1,
+        }
+        Ok((findings, sessions))
     }
 }

@@ -30,7 +30,7 @@ impl Store {
                 params![order.id, intent.request, intent.launch, intent.task],
             )?;
             let created = Event::Created { title: order.title.clone() };
-            operations::append(db, &order.id, "person", order.created_at, &created)?;
+            operations::append(db, Some(&order.id), "person", order.created_at, &[created])?;
             Ok(true)
         })
     }
@@ -54,7 +54,7 @@ impl Store {
                 }
             }
             step.charges.iter().try_for_each(|charge| charges::append(db, &order.id, at, charge))?;
-            step.events.iter().try_for_each(|event| operations::append(db, &order.id, actor, at, event))
+            operations::append(db, Some(&order.id), actor, at, &step.events)
         })
     }
 
@@ -82,6 +82,10 @@ impl Store {
 
     pub fn launch(&self, id: &str) -> Result<String> {
         Ok(self.strings("SELECT launch FROM intents WHERE run = ?", [id])?.concat())
+    }
+
+    pub fn set_task(&self, id: &str, task: &str) -> Result<()> {
+        self.write(|db| Ok(db.execute("UPDATE intents SET task = ? WHERE run = ?", [task, id]).map(drop)?))
     }
 
     pub fn set_launch(&self, id: &str, launch: &str) -> Result<()> {

@@ -1,117 +1,186 @@
-//! Agents' events: compressed segments, behind a small open tail.
+//! Sessions: their signed state, their checkpoints, and finding them.
 
-use ostler_core::{Millis, supervisor};
-use ostler_record::{Event, Link, Segment};
-use rusqlite::{Connection, OptionalExtension, params};
+use ostler_core::{Millis, name_of, supervisor};
+use ostler_record::{About, Batch, Boundary, Checkpoint, Envelope, Event, Link, Segment, Session};
+use rusqlite::{OptionalExtension, params};
 
-use crate::{Result, Store, operations};
+use crate::{Error, Result, Store, Writing, operations};
 
-/// Large enough to compress well, and small enough to unpack for one page.
-const SEGMENT_BYTES: i64 = 256 << 10;
-
-pub struct SessionPage {
-    pub events: Vec<Event>,
-    pub open: bool,
+/// Which sessions to list.
+#[derive(Debug, Clone, Copy)]
+pub enum Sessions<'a> {
+    All,
+    ActiveIn(&'a str),
+    OfRun(&'a str),
+    InRepo(&'a str),
+    WithIntent(&'a str),
+    InConversation(&'a str),
+    Resuming(&'a str),
+    ThatMade(&'a str),
+    StartingWith(&'a str),
 }
 
-struct Session {
-    number: i64,
-    open: bool,
-    events: i64,
-    head: Link,
-    tail_bytes: i64,
+/// A session that is being written.
+pub(crate) struct Open {
+    pub row: i64,
+    pub session: Session,
+}
+
+/// What a chain goes on from when its signed head does not verify. The break then shows for good.
+pub(crate) fn broken() -> Link {
+    Link::genesis("\0broken")
 }
 
 impl Store {
-    pub fn open_session(&self, run: &str, stage: &str, at: Millis) -> Result<String> {
+    /// The id is the run's, with the session's number in it. It resumes the one before, unless that one was finished.
+    pub fn open_run_session(&self, mut about: About) -> Result<String> {
+        let run = about.run.clone().unwrap_or_default();
+        let earlier = self.sessions(Sessions::OfRun(&run), u32::MAX)?;
+        let last = earlier.first().map(|id| self.session(id)).transpose().ok().flatten().flatten();
+        about.resumes = last.filter(|last| last.stopped != Some(Boundary::End)).map(|last| last.about.id);
+        about.id = format!("{run}.{}", earlier.len() + 1);
+        self.write(|db| Open::create(db, about)?.save(db))
+    }
+
+    /// All of the events or none, with a checkpoint after them if they end at a boundary.
+    pub fn append(&self, id: &str, events: &[Event], boundary: Option<Boundary>, at: Millis) -> Result<()> {
+        let segment = (!events.is_empty()).then(|| Segment::pack(events));
         self.write(|db| {
-            let earlier: u32 = db.query_row("SELECT count(*) FROM sessions WHERE run = ?", [run], |row| row.get(0))?;
-            let id = format!("{run}.{}", earlier + 1);
-            let insert = "INSERT INTO sessions (id, run, open, events, head, tail_bytes) VALUES (?, ?, 1, 0, ?, 0)";
-            db.execute(insert, params![id, run, Link::genesis(&id).0])?;
-            let opened = supervisor::Event::Session { id: id.clone(), stage: stage.into() };
-            operations::append(db, run, "ostler", at, &opened)?;
-            Ok(id)
+            let mut open = Open::load(db, id)?.ok_or(rusqlite::Error::QueryReturnedNoRows)?;
+            open.extend(db, segment.as_ref(), boundary.or(Boundary::within(events)), at)?;
+            open.save(db).map(drop)
         })
     }
 
-    pub fn append(&self, id: &str, events: &[Event]) -> Result<()> {
+    /// Takes in a recorder's batch, once.
+    pub fn deliver(&self, batch: Batch, at: Millis) -> Result<()> {
         self.write(|db| {
-            let mut session = Session::load(db, id)?;
-            let mut insert = db.prepare_cached("INSERT INTO tails VALUES (?, ?, ?)")?;
-            for event in events {
-                let bytes = event.encode();
-                insert.execute(params![session.number, session.events, bytes])?;
-                session.events += 1;
-                session.head = session.head.then_event(event);
-                session.tail_bytes += bytes.len() as i64;
-                if session.tail_bytes >= SEGMENT_BYTES {
-                    session.seal_tail(db)?;
-                }
+            let mut open = Open::load(db, &batch.about.id)?.map_or_else(|| Open::create(db, batch.about), Ok)?;
+            let Some(skipped) = batch.number.checked_sub(open.session.batches) else { return Ok(()) };
+            if skipped > 0 {
+                let why = format!("batches {} to {} never arrived", open.session.batches, batch.number - 1);
+                open.extend(db, Some(&Segment::pack(&[Event::gap(skipped, &why, at)])), None, at)?;
             }
-            session.save(db)
+            let session = &mut open.session;
+            (session.batches, session.stopped) = (batch.number + 1, None);
+            (session.progress, session.outcome) = (Some(batch.progress), batch.outcome);
+            open.extend(db, Some(&batch.segment), batch.boundary, at)?;
+            open.save(db).map(drop)
         })
     }
 
-    pub fn close_sessions(&self, run: &str) -> Result<()> {
-        for id in self.strings("SELECT id FROM sessions WHERE run = ? AND open", [run])? {
-            self.write(|db| {
-                let mut session = Session { open: false, ..Session::load(db, &id)? };
-                session.seal_tail(db)?;
-                session.save(db)
-            })?;
-        }
-        Ok(())
+    /// Stops a session, if it is still active.
+    pub fn stop_session(&self, id: &str, boundary: Boundary, at: Millis) -> Result<()> {
+        self.write(|db| match Open::load(db, id)?.filter(|open| open.session.stopped.is_none()) {
+            Some(mut open) => open.extend(db, None, Some(boundary), at).and_then(|()| open.save(db).map(drop)),
+            None => Ok(()),
+        })
     }
 
-    pub fn sessions(&self, run: &str) -> Result<Vec<String>> {
-        self.strings("SELECT id FROM sessions WHERE run = ? ORDER BY number", [run])
-    }
-
-    /// Events from number `from` on, at most one segment's worth. No events means that there are no more yet.
-    pub fn session_page(&self, id: &str, from: u64) -> Result<SessionPage> {
-        let db = self.connection();
-        let (session, from) = (Session::load(&db, id)?, from as i64);
-        let query =
-            "SELECT first, headers, payloads FROM segments WHERE session = ? AND next > ? ORDER BY next LIMIT 1";
-        let read = |row: &rusqlite::Row<'_>| Ok((row.get(0)?, Segment { headers: row.get(1)?, payloads: row.get(2)? }));
-        let found: Option<(i64, Segment)> = db.query_row(query, [session.number, from], read).optional()?;
-        let events = match found {
-            Some((first, segment)) => segment.unpack()?.into_iter().skip((from - first) as usize).collect(),
-            None => session.tail(&db, from)?,
+    /// Their ids, newest first.
+    pub fn sessions(&self, which: Sessions<'_>, limit: u32) -> Result<Vec<String>> {
+        let (condition, value) = match which {
+            Sessions::All => ("?1 = ''", ""),
+            Sessions::ActiveIn(run) => ("active AND run = ?1", run),
+            Sessions::OfRun(run) => ("run = ?1", run),
+            Sessions::InRepo(repo) => ("repo = ?1", repo),
+            Sessions::WithIntent(intent) => ("intent = ?1", intent),
+            Sessions::InConversation(conversation) => ("conversation = ?1", conversation),
+            Sessions::Resuming(id) => ("resumes = ?1", id),
+            Sessions::ThatMade(commit) => {
+                ("number IN (SELECT session FROM session_commits WHERE commit_id = ?1)", commit)
+            }
+            Sessions::StartingWith(prefix) => ("id >= ?1 AND id < ?1 || '~'", prefix),
         };
-        Ok(SessionPage { events, open: session.open })
+        self.strings(
+            &format!("SELECT id FROM sessions WHERE {condition} ORDER BY number DESC LIMIT ?2"),
+            params![value, limit],
+        )
+    }
+
+    /// As it is stored, with no check of its signature.
+    pub fn session(&self, id: &str) -> Result<Option<Session>> {
+        let claim = |seal: String| Envelope::parse(seal)?.claim();
+        self.seal(id)?.map(claim).transpose().map_err(|error| Error::Seal(id.into(), error))
+    }
+
+    pub fn seal(&self, id: &str) -> Result<Option<String>> {
+        Ok(self.strings("SELECT seal FROM sessions WHERE id = ?", [id])?.pop())
+    }
+
+    /// Their envelopes, oldest first.
+    pub fn checkpoints(&self, id: &str) -> Result<Vec<String>> {
+        self.strings("SELECT envelope FROM checkpoints WHERE session = (SELECT number FROM sessions WHERE id = ?) ORDER BY number", [id])
+    }
+
+    pub fn commits_of(&self, id: &str) -> Result<Vec<String>> {
+        self.strings(
+            "SELECT commit_id FROM session_commits WHERE session = (SELECT number FROM sessions WHERE id = ?)",
+            [id],
+        )
     }
 }
 
-impl Session {
-    fn load(db: &Connection, id: &str) -> Result<Self> {
-        let mut query =
-            db.prepare_cached("SELECT number, open, events, head, tail_bytes FROM sessions WHERE id = ?")?;
-        let (number, open, events, head, tail_bytes) = query.query_row([id], |row| row.try_into())?;
-        Ok(Self { number, open, events, head: Link(head), tail_bytes })
+impl Open {
+    fn create(db: &Writing<'_>, about: About) -> Result<Self> {
+        let values = params![about.id, about.run, about.repo, about.intent, about.conversation, about.resumes];
+        db.prepare_cached("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, 1, '')")?.execute(values)?;
+        let opened = supervisor::Event::Session {
+            id: about.id.clone(),
+            stage: about.stage.clone().unwrap_or(about.agent.clone()),
+        };
+        let open = Self { row: db.last_insert_rowid(), session: Session::new(about) };
+        open.log(db, opened)?;
+        Ok(open)
     }
 
-    fn save(&self, db: &Connection) -> Result<()> {
-        db.prepare_cached("UPDATE sessions SET open = ?, events = ?, head = ?, tail_bytes = ? WHERE number = ?")?
-            .execute(params![self.open, self.events, self.head.0, self.tail_bytes, self.number])?;
-        Ok(())
+    pub fn load(db: &Writing<'_>, id: &str) -> Result<Option<Self>> {
+        let mut query = db.prepare_cached("SELECT number, seal FROM sessions WHERE id = ?")?;
+        let found: Option<(i64, String)> = query.query_row([id], |row| row.try_into()).optional()?;
+        let Some((row, seal)) = found else { return Ok(None) };
+        let unreadable = |error| Error::Seal(id.into(), error);
+        let seal = Envelope::parse(seal).map_err(unreadable)?;
+        let session = match seal.open::<Session>(&db.keys.ring) {
+            Ok(session) if session.about.id == id => session,
+            _ => Session { head: broken(), ..seal.claim().map_err(unreadable)? },
+        };
+        Ok(Some(Self { row, session }))
     }
 
-    fn tail(&self, db: &Connection, from: i64) -> Result<Vec<Event>> {
-        let mut query = db.prepare_cached("SELECT event FROM tails WHERE session = ? AND seq >= ? ORDER BY seq")?;
-        query.query_and_then([self.number, from], |row| Ok(Event::decode(&row.get::<_, Vec<u8>>(0)?)?))?.collect()
-    }
-
-    fn seal_tail(&mut self, db: &Connection) -> Result<()> {
-        let events = self.tail(db, 0)?;
-        if !events.is_empty() {
-            let (first, Segment { headers, payloads }) = (self.events - events.len() as i64, Segment::pack(&events));
-            let values = params![self.number, first, self.events, self.head.0, headers, payloads];
-            db.execute("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", values)?;
-            db.execute("DELETE FROM tails WHERE session = ?", [self.number])?;
+    fn extend(
+        &mut self,
+        db: &Writing<'_>,
+        segment: Option<&Segment>,
+        boundary: Option<Boundary>,
+        at: Millis,
+    ) -> Result<()> {
+        self.session.updated_at = at;
+        segment.map_or(Ok(()), |segment| self.add_segment(db, segment))?;
+        let Some(boundary) = boundary else { return Ok(()) };
+        if boundary.stops() {
+            self.session.stopped = Some(boundary);
+            self.merge_tail(db)?;
         }
-        self.tail_bytes = 0;
-        Ok(())
+        self.session.checkpoints += 1;
+        let Session { about, checkpoints: number, events, head, .. } = self.session.clone();
+        let checkpoint = Checkpoint { session: about.id.clone(), number, boundary, at, events, head };
+        db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?)")?.execute(params![
+            self.row,
+            number as i64,
+            db.keys.signing.sign(&checkpoint).to_json()
+        ])?;
+        self.log(db, supervisor::Event::Checkpoint { session: about.id, boundary: name_of(boundary), events })
+    }
+
+    pub fn log(&self, db: &Writing<'_>, event: supervisor::Event) -> Result<()> {
+        let run = self.session.about.run.as_deref();
+        let is_own = run.is_some() || matches!(event, supervisor::Event::Swept { .. });
+        operations::append(db, run, if is_own { "ostler" } else { "recorder" }, self.session.updated_at, &[event])
+    }
+
+    pub fn save(self, db: &Writing<'_>) -> Result<String> {
+        let values = params![self.session.stopped.is_none(), db.keys.signing.sign(&self.session).to_json(), self.row];
+        db.prepare_cached("UPDATE sessions SET active = ?, seal = ? WHERE number = ?")?.execute(values)?;
+        Ok(self.session.about.id)
     }
 }

@@ -29,7 +29,7 @@ use ostler_git::{Identity, Mirror, UserRepo};
 use ostler_record::Redactor;
 use ostler_sandbox::Sandbox;
 pub use project::Project;
-pub use settings::{Check, Limits, Requirement, Span, compile_globs, parse_toml};
+pub use settings::{Check, Limits, Payloads, RecordSettings, Requirement, Span, compile_globs, parse_toml};
 pub use verify::{Oracle, Request};
 pub use workspace::{Finished, Placement, Workspace};
 

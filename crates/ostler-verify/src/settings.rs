@@ -25,6 +25,30 @@ pub(crate) struct Settings {
     pub tests: Tests,
     pub limits: Limits,
     pub land: Land,
+    pub record: RecordSettings,
+}
+
+#[derive(Debug, Default, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RecordSettings {
+    pub on_secret: ostler_record::OnSecret,
+    pub payloads: Payloads,
+}
+
+/// How much of a payload may leave the machine.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Payloads {
+    #[default]
+    Structure,
+    Full,
+}
+
+impl RecordSettings {
+    /// From a whole `ostler.toml`.
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        Ok(parse_toml::<Settings>(FILE, file)?.record)
+    }
 }
 
 #[derive(Debug, Deserialize)]

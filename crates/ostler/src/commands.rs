@@ -18,6 +18,7 @@ use crate::client::Client;
 use crate::follow::{self, Attention};
 use crate::output::{Exit, Output, write_out};
 use crate::places::Places;
+use crate::record::Desk;
 use crate::{daemon, demo, editor, harness, login, render, service};
 
 struct Session {
@@ -37,6 +38,9 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
         Command::Wait(target) => session.wait(target).await,
         Command::Approve { answer, edit, edited } => session.approve(answer, edit, edited).await,
+        Command::Reading(command) => Desk { places: &places, client: &mut session.client, output }.read(command).await,
+        Command::Record(command) => Desk { places: &places, client: &mut session.client, output }.record(command).await,
+        Command::Key(command) => Desk { places: &places, client: &mut session.client, output }.key(command).await,
         Command::Gc => session.gc().await,
         Command::Harness(command) => harness::execute(command, &mut session.client, output).await,
         Command::Daemon(Daemon::Install) => service::install(&places, output),
@@ -272,7 +276,12 @@ impl Session {
         let report: SpaceReport = self.client.post("/v1/gc", &()).await?;
         let [freed, used] = [report.freed_bytes, report.used_bytes].map(indicatif::HumanBytes);
         let kept: String = report.kept.iter().map(|kept| format!("\nKept {}", text::plain(kept))).collect();
-        self.output.print(&report, |_| format!("Freed {freed}. Ostler's state now takes {used}.{kept}"));
+        let aged = if report.aged_payloads > 0 {
+            format!(" {} payloads aged out.", report.aged_payloads)
+        } else {
+            String::new()
+        };
+        self.output.print(&report, |_| format!("Freed {freed}.{aged} Ostler's state now takes {used}.{kept}"));
         Ok(Exit::Done)
     }
 

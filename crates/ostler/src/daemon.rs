@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::places::Places;
+use crate::places::{CONFIG_VARIABLE, Places};
 
 /// All that the daemon takes from the shell that happens to start it. Each run brings its own environment.
 const INHERITED: [&str; 7] =
@@ -40,6 +40,7 @@ pub fn spawn(places: &Places) -> Result<Child> {
     let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["daemon", "run"]).env_clear().envs(inherited).env("OSTLER_HOME", &places.home).current_dir("/");
+    command.env(CONFIG_VARIABLE, &places.config_file);
     Ok(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
 }
 
@@ -59,7 +60,7 @@ pub async fn run(places: &Places) -> Result<()> {
 
     let mut terminate = signal(SignalKind::terminate())?;
     let _ = std::fs::remove_file(places.socket());
-    let engine = Engine::start(&places.home, &std::env::current_exe()?).await?;
+    let engine = Engine::start(&places.home, &places.config_file, &std::env::current_exe()?).await?;
     let (_folder, socket) = short_socket_path(&places.socket())?;
     let listener = UnixListener::bind(socket)?;
     let state_removed = async {

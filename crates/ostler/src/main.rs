@@ -11,6 +11,7 @@ mod harness;
 mod login;
 mod output;
 mod places;
+mod record;
 mod render;
 mod service;
 

@@ -81,6 +81,25 @@ pub fn write_out(bytes: &[u8]) {
     }
 }
 
+/// Standard output, for many small pieces.
+#[derive(Default)]
+pub struct Buffered(String);
+
+impl Buffered {
+    pub fn write(&mut self, text: &str) {
+        self.0 += text;
+        if self.0.len() > 64 << 10 {
+            write_out(std::mem::take(&mut self.0).as_bytes());
+        }
+    }
+}
+
+impl Drop for Buffered {
+    fn drop(&mut self) {
+        write_out(self.0.as_bytes());
+    }
+}
+
 pub fn progress(line: &str) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }

@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use ostler_engine::{Caller, Problem, Result};
 
+/// Tells the daemon where `config.toml` is, since it is always given `OSTLER_HOME`.
+pub const CONFIG_VARIABLE: &str = "OSTLER_DAEMON_CONFIG";
+
 #[derive(Clone)]
 pub struct Places {
     pub home: PathBuf,
@@ -14,7 +17,8 @@ impl Places {
     pub fn find() -> Result<Self> {
         let variable = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         if let Some(home) = variable("OSTLER_HOME") {
-            return Ok(Self::within(std::path::absolute(home)?));
+            let places = Self::within(std::path::absolute(home)?);
+            return Ok(Self { config_file: variable(CONFIG_VARIABLE).unwrap_or(places.config_file), ..places });
         }
         let xdg = |name: &str, usual: &str| {
             let folder = variable(name)

@@ -18,6 +18,7 @@ pub fn install(places: &Places, output: Output) -> Result<Exit> {
     let program = quoted(&std::env::current_exe()?.display().to_string()).replace('$', "$$");
     let variables = [
         format!("OSTLER_HOME={}", places.home.display()),
+        format!("{}={}", crate::places::CONFIG_VARIABLE, places.config_file.display()),
         format!("PATH={}", std::env::var("PATH").unwrap_or_default()),
     ];
     let environment = variables.map(|variable| quoted(&variable)).join(" ");

@@ -123,6 +123,20 @@ pub enum Event {
     Note { text: String },
     Landed { commit: String },
     LandRefused { unmet: Vec<Unmet> },
+    Checkpoint { session: String, boundary: String, events: u64 },
+    Attested { commit: String, paths: Vec<String> },
+    Swept { session: String, events: u64 },
+    KeyRotated { key: String },
+}
+
+impl Event {
+    /// The files that it changed, or vouched for.
+    pub fn paths(&self) -> &[String] {
+        match self {
+            Self::Attested { paths, .. } => paths,
+            _ => &[],
+        }
+    }
 }
 
 /// A row for the ledger.

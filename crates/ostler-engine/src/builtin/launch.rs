@@ -1,6 +1,7 @@
 //! Starts one agent process in a workspace.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ostler_agents::Setting;
@@ -43,7 +44,7 @@ pub(super) struct Sitting<'a> {
 }
 
 impl Harness<'_> {
-    pub(super) async fn session(&self, run: &Run, sitting: &mut Sitting<'_>) -> Flow<Ending> {
+    pub(super) async fn session(&self, run: &Run, sitting: &mut Sitting<'_>, session: &Arc<Session>) -> Flow<Ending> {
         let (verifier, workspace, agent) = (&self.context.verifier, sitting.workspace, sitting.agent);
         let (sandbox, stage) = (&verifier.sandbox, ostler_core::name_of(sitting.stage));
         let exchange = sandbox.exchange(&workspace.scratch);
@@ -55,7 +56,6 @@ impl Harness<'_> {
         if sitting.stage == Stage::Build {
             self.driver.feed(Input::Steered(sitting.steering_given))?;
         }
-        let session = Session::open(self.driver, self.context, &agent.name, &stage)?;
         let handoff =
             run.taken_over_from.iter().map(|earlier| Event::new(Kind::Handoff, Status::Success, earlier, &agent.name));
         session.record(handoff.chain([Event::new(Kind::Message, Status::Success, "prompt", &prompt)]).collect());
@@ -98,9 +98,8 @@ impl Harness<'_> {
         job.environment.extend(launch.environment.into_iter().chain(own).map(|(name, value)| (name.into(), value)));
         job.argv = launch.argv;
 
-        let ending = self.watch(sandbox.spawn(job).await?, prompt, sitting, &session).await;
+        let ending = self.watch(sandbox.spawn(job).await?, prompt, sitting, session).await;
         drop(entrance);
-        session.close()?;
         ending
     }
 

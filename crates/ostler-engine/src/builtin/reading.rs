@@ -29,6 +29,7 @@ pub(super) struct Reading {
 
 impl Reading {
     pub fn read(&mut self, stream: usize, line: Line, agent: &AgentChoice) {
+        self.transcript.now = crate::now();
         self.unstored_bytes += line.text.len() + 1;
         let is_structured = stream == STDOUT && line.text.starts_with('{');
         match (agent.built_in(), &self.dialogue) {
@@ -42,11 +43,7 @@ impl Reading {
             _ => self.plain[stream].extend([&line.text, "\n"]),
         }
         if line.cut > 0 {
-            self.transcript.custom(
-                "cut",
-                Status::Failure,
-                &format!("{} bytes of an overlong line were dropped", line.cut),
-            );
+            self.transcript.cut(line.cut);
         }
     }
 

@@ -15,7 +15,7 @@ use super::watch::Ending;
 use super::{Flow, Harness, Stop};
 use crate::login::{Login, SoftMeter};
 use crate::save::Saver;
-use crate::session::rate_limited;
+use crate::session::{Session, rate_limited};
 
 pub(super) const FINDINGS_FILE: &str = "findings.json";
 pub(super) const SUMMARY_FILE: &str = "summary.txt";
@@ -106,18 +106,22 @@ impl Harness<'_> {
             if is_author {
                 workspace.checkout.claim(&run.order.id)?;
             }
+            let session =
+                Session::open(self.driver, self.context, &sitting.agent.name, &ostler_core::name_of(sitting.stage))?;
             let ending = tokio::select! {
-                ending = self.session(&run, sitting) => ending,
+                ending = self.session(&run, sitting, &session) => ending,
                 () = self.autosave(&saver, &run), if is_author => unreachable!("autosaving never ends"),
             };
-            if is_author {
-                let summary =
-                    matches!(ending, Ok(Ending::Finished)).then(|| self.summary(workspace, &run, sitting.stage));
+            let has_finished = matches!(ending, Ok(Ending::Finished));
+            let saved = async {
+                let summary = has_finished.then(|| self.summary(workspace, &run, sitting.stage));
                 let (save, note) = saver.save(summary.as_deref()).await?;
-                self.driver.feed(Input::Saved(save))?;
-                workspace.checkout.release()?;
+                self.driver.take_save(self.context, &session, save, has_finished).await?;
                 note.into_iter().for_each(|note| self.driver.tell(Input::Note(note.into())));
-            }
+                crate::Result::Ok(workspace.checkout.release()?)
+            };
+            let saved = if is_author { saved.await } else { Ok(()) };
+            session.close(has_finished).and(saved)?;
             match ending? {
                 Ending::Steered => {}
                 Ending::RateLimited { wait, detail }

@@ -135,8 +135,9 @@ impl Driver {
             origin: &order.base,
             start: &order.start,
             head: &run.work.head,
-            merge_message: &ostler_core::text::subject(&format!("Merge {}: {}", run.branch(), order.title))
-                .unwrap_or_default(),
+            merge_message: &run.stamp(
+                &ostler_core::text::subject(&format!("Merge {}: {}", run.branch(), order.title)).unwrap_or_default(),
+            ),
             oracle,
             holdout: site.holdout.as_deref(),
             scope: &site.scope,
@@ -146,7 +147,8 @@ impl Driver {
         self.set_step(Some("running the checks in a fresh sandbox".into()));
         let verdict = context.verifier.verify(&request).await;
         self.set_step(None);
-        Ok(verdict?)
+        let verdict = verdict?;
+        self.record_checks(run, &verdict).map(|()| verdict)
     }
 
     /// A failure of Ostler's own pauses the run, and loses nothing.
@@ -158,11 +160,13 @@ impl Driver {
 
     async fn publish(&self) -> Result<()> {
         let (run, context) = (self.run(), self.context().await?);
-        Ok(context
-            .verifier
-            .repo
-            .create_branch(&run.branch(), &run.work.head, &context.verifier.mirror, &run.order.base)
-            .await?)
+        let (verifier, branch) = (&context.verifier, run.branch());
+        let verdict = run.verdict.as_ref().ok_or_else(|| Problem::internal("the run has no verdict"))?;
+        let (created, attested) = tokio::join!(
+            verifier.repo.create_branch(&branch, &run.work.head, &verifier.mirror, &run.order.base),
+            self.attest(&context, &run, verdict, &run.work.head)
+        );
+        Ok(attested.map(|()| created)??)
     }
 
     pub(crate) fn interrupt(self: &Arc<Self>, reason: Reason, detail: impl Into<String>) {

@@ -81,7 +81,7 @@ impl Driver {
                 Ok(Err(problem)) => driver.interrupt(Reason::HarnessLost, problem.in_full()),
                 Err(panic) => driver.interrupt(Reason::HarnessLost, panic.to_string()),
             }
-            let _ = driver.engine.store.close_sessions(&driver.run().order.id);
+            let _ = driver.engine.stop_sessions(&driver.run().order.id, ostler_record::Boundary::Pause);
             {
                 let mut state = lock(&driver.state);
                 (state.link, state.permit) = (None, None);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ostler_core::run::{Reason, Run};
-use ostler_core::supervisor::{Command, Input};
+use ostler_core::supervisor::{Command, Event, Input, Step};
 use ostler_gateway::{Budget, Limits};
 use ostler_protocol::{Inbound, Metric, UnitEvent};
 use ostler_sandbox::allowed_environment;
@@ -30,6 +30,8 @@ pub(crate) struct Driver {
     at_work: Arc<()>,
     state: Mutex<State>,
     context: Mutex<Option<Arc<Context>>>,
+    /// Those of the people who have given it commands.
+    secrets: Mutex<crate::secrets::Secrets>,
     /// What the run is doing now. Sending on it also announces any other change.
     step: watch::Sender<Option<String>>,
 }
@@ -60,6 +62,7 @@ impl Engine {
             salvaging: tokio::sync::Mutex::default(),
             at_work: Arc::default(),
             context: Mutex::default(),
+            secrets: Mutex::default(),
             step: watch::Sender::new(None),
         });
         drivers.retain(|_, driver| driver.strong_count() > 0);
@@ -100,7 +103,10 @@ impl Driver {
             return Err(problem);
         }
         let (mut run, now, is_command) = (state.run.clone(), now(), matches!(input, Input::Command { .. }));
-        let step = run.handle(now, input)?;
+        let mut step = run.handle(now, input)?;
+        if is_command || run.phase.is_terminal() && !state.run.phase.is_terminal() {
+            self.redact_words(&mut run, &mut step)?;
+        }
         let commit = || self.engine.store.commit(&run, &step, if is_command { "person" } else { "ostler" }, now);
         // Looking at the free space gives up the ballast, which may be room enough.
         if (run != state.run || !step.events.is_empty())
@@ -127,6 +133,34 @@ impl Driver {
         }
         self.announce();
         Ok(())
+    }
+
+    /// A person's words reach the agent as they were written. They are redacted in the log, and everywhere once the
+    /// run has ended.
+    fn redact_words(&self, run: &mut Run, step: &mut Step) -> Result<()> {
+        let (of_commanders, context) = (lock(&self.secrets).redactor(), lock(&self.context).clone());
+        let redact = |words: &mut String| {
+            *words = of_commanders
+                .redact(&context.as_ref().map_or_else(|| words.clone(), |it| it.verifier.redactor.redact(words)));
+        };
+        for event in &mut step.events {
+            if let Event::Command { command: Command::Steer { message } | Command::Reject { note: Some(message) } } =
+                event
+            {
+                redact(message);
+            }
+        }
+        if run.phase.is_terminal() {
+            let written = self.engine.store.task(&run.order.id)?;
+            let mut task = written.clone();
+            run.steering.iter_mut().chain(&mut run.corrections).chain([&mut task]).for_each(redact);
+            (task != written).then(|| self.engine.store.set_task(&run.order.id, &task)).transpose()?;
+        }
+        Ok(())
+    }
+
+    pub fn learn_secrets(&self, caller: &Caller, worktree: &std::path::Path) {
+        lock(&self.secrets).gather(&caller.environment, &[worktree, &caller.directory]);
     }
 
     /// For inputs whose sender can do nothing about a failure.

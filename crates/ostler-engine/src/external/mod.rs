@@ -83,8 +83,8 @@ pub(crate) async fn run(
     };
     let followed = conversation.follow(process, orders).await;
     drop(entrance);
-    conversation.session.close()?;
-    conversation.collect().await?;
+    let collected = conversation.collect().await;
+    conversation.session.close(conversation.result.is_some()).and(collected)?;
     workspace.checkout.release()?;
     desk.clear()?;
     followed
@@ -226,7 +226,7 @@ impl Conversation<'_> {
                 _ => Err(Problem::refused("it delivered no bundle")),
             };
             match taken {
-                Ok(save) => return self.driver.feed(Input::Saved(save)),
+                Ok(save) => return self.driver.take_save(self.context, &self.session, save, true).await,
                 Err(problem) => self
                     .driver
                     .interrupt(Reason::HarnessFailed, self.bounded(&format!("its evidence was rejected: {problem}"))),

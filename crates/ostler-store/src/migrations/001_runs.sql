@@ -18,15 +18,34 @@ CREATE TABLE intents (
     task   TEXT NOT NULL
 ) STRICT;
 
+-- `at` never falls, so that a span of time is a span of rows.
 CREATE TABLE operations (
     seq   INTEGER PRIMARY KEY,
     at    INTEGER NOT NULL,
     actor TEXT NOT NULL,
-    run   TEXT NOT NULL REFERENCES runs (id),
+    run   TEXT REFERENCES runs (id),
     body  TEXT NOT NULL,
-    hash  BLOB NOT NULL
+    hash  BLOB NOT NULL,
+    verb  TEXT AS (body ->> 'verb')
 ) STRICT;
-CREATE INDEX operations_by_run ON operations (run, seq);
+CREATE INDEX operations_by_run ON operations (run) WHERE run IS NOT NULL;
+CREATE INDEX operations_by_time ON operations (at);
+CREATE INDEX operations_by_actor ON operations (actor);
+CREATE INDEX operations_by_verb ON operations (verb);
+CREATE INDEX operations_by_verb_and_actor ON operations (verb, actor);
+
+-- Each file that an operation names, and each folder above one.
+CREATE TABLE operation_paths (
+    path TEXT NOT NULL,
+    seq  INTEGER NOT NULL,
+    PRIMARY KEY (path, seq)
+) STRICT, WITHOUT ROWID;
+
+-- One row: the signed head of the operation log.
+CREATE TABLE log_seal (
+    one  INTEGER PRIMARY KEY CHECK (one = 1),
+    seal TEXT NOT NULL
+) STRICT;
 
 CREATE TABLE charges (
     at              INTEGER NOT NULL,
@@ -41,35 +60,56 @@ CREATE TABLE charges (
 ) STRICT;
 CREATE INDEX charges_by_time ON charges (at, cost);
 
+-- `seal` is the signed session. The other columns only serve to find it.
 CREATE TABLE sessions (
-    number     INTEGER PRIMARY KEY,
-    id         TEXT NOT NULL UNIQUE,
-    run        TEXT REFERENCES runs (id),
-    open       INTEGER NOT NULL,
-    events     INTEGER NOT NULL,
-    head       BLOB NOT NULL,
-    tail_bytes INTEGER NOT NULL
+    number       INTEGER PRIMARY KEY,
+    id           TEXT NOT NULL UNIQUE,
+    run          TEXT REFERENCES runs (id),
+    repo         TEXT,
+    intent       TEXT,
+    conversation TEXT,
+    resumes      TEXT,
+    active       INTEGER NOT NULL,
+    seal         TEXT NOT NULL
 ) STRICT;
-CREATE INDEX sessions_by_run ON sessions (run, number);
+CREATE INDEX sessions_by_run ON sessions (run);
+CREATE INDEX sessions_by_repo ON sessions (repo);
+CREATE INDEX sessions_by_intent ON sessions (intent) WHERE intent IS NOT NULL;
+CREATE INDEX sessions_by_conversation ON sessions (conversation) WHERE conversation IS NOT NULL;
+CREATE INDEX sessions_by_resumed ON sessions (resumes) WHERE resumes IS NOT NULL;
 
--- Events `first` to `next - 1` of a session. `head` is the chain's link after the last of them.
+-- Events `first` to `next - 1` of a session. `head` is the chain's link after the last of them. `loose` is the size of a
+-- small segment of the tail, which will be merged with its neighbours, and 0 for any other.
 CREATE TABLE segments (
-    session  INTEGER NOT NULL REFERENCES sessions (number),
-    first    INTEGER NOT NULL,
-    next     INTEGER NOT NULL,
-    head     BLOB NOT NULL,
-    headers  BLOB NOT NULL,
-    payloads BLOB NOT NULL,
+    session   INTEGER NOT NULL REFERENCES sessions (number),
+    first     INTEGER NOT NULL,
+    next      INTEGER NOT NULL,
+    stored_at INTEGER NOT NULL,
+    loose     INTEGER NOT NULL,
+    aged      INTEGER NOT NULL,
+    head      BLOB NOT NULL,
+    marks     BLOB NOT NULL,
+    headers   BLOB NOT NULL,
+    payloads  BLOB NOT NULL,
     PRIMARY KEY (session, next)
 ) STRICT;
+CREATE INDEX segments_loose ON segments (session, first, loose) WHERE loose;
+CREATE INDEX segments_by_age ON segments (stored_at) WHERE NOT aged;
 
--- The newest events of an open session, until there are enough to compress.
-CREATE TABLE tails (
-    session INTEGER NOT NULL REFERENCES sessions (number),
-    seq     INTEGER NOT NULL,
-    event   BLOB NOT NULL,
-    PRIMARY KEY (session, seq)
+CREATE TABLE checkpoints (
+    session  INTEGER NOT NULL REFERENCES sessions (number),
+    number   INTEGER NOT NULL,
+    envelope TEXT NOT NULL,
+    PRIMARY KEY (session, number)
 ) STRICT;
+
+-- The commits that sessions' events name.
+CREATE TABLE session_commits (
+    commit_id TEXT NOT NULL,
+    session   INTEGER NOT NULL REFERENCES sessions (number),
+    PRIMARY KEY (commit_id, session)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX commits_by_session ON session_commits (session);
 
 -- Failures that a person has accepted for a whole repository.
 CREATE TABLE known_failures (

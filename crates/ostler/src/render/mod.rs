@@ -2,6 +2,7 @@
 
 mod cost;
 mod log;
+mod record;
 mod run;
 mod verdict;
 
@@ -10,6 +11,7 @@ pub use cost::cost;
 pub use log::{log_entry, milestone};
 use ostler_core::text::plain;
 use ostler_engine::{Diagnosis, Health};
+pub use record::{bundle, operations, session, sessions, verification, why};
 pub use run::{landing, list, run, run_in_full, state, status_line, unmet};
 pub use verdict::{markdown, verdict};
 

@@ -1,5 +1,7 @@
 //! The command table.
 
+mod record;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -7,6 +9,7 @@ use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
 use ostler_engine::AgentRequest;
+pub use record::{Key, Ops, Reading, Record, Source, Verify};
 
 /// Hand a task to a coding agent, and get back a change that you can believe.
 #[derive(Parser)]
@@ -101,6 +104,14 @@ pub enum Command {
     Abandon(Target),
     /// Give a branch the verdict that a run would get, with no agent
     Check(Check),
+    #[command(flatten)]
+    Reading(Reading),
+    /// Record agents that Ostler did not start, and look at sessions
+    #[command(subcommand)]
+    Record(Record),
+    /// Export or replace the key that signs the record
+    #[command(subcommand)]
+    Key(Key),
     /// Make the failing tests that were accepted for this repository block again
     Forget,
     /// Write an ostler.toml from what is detected
@@ -138,7 +149,7 @@ pub enum Command {
     },
     /// Check that this machine and this repository are ready
     Doctor,
-    /// Free idle checkouts and old caches. Records and saved work stay
+    /// Free idle checkouts, old caches, and payloads that are past their time
     Gc,
     /// List, test and imitate third-party harnesses
     #[command(subcommand)]

@@ -1,0 +1,58 @@
+//! Ostler's git notes.
+
+use std::path::Path;
+
+use crate::{History, Identity, Result, UserRepo};
+
+pub const NOTES_REF: &str = "refs/notes/ostler";
+
+impl UserRepo {
+    /// An id of the right length to file a note under, for a name that is no object's.
+    pub fn note_key(&self, name: &str) -> String {
+        use sha2::Digest;
+        hex::encode(&sha2::Sha256::digest(name)[..if self.object_format == "sha1" { 20 } else { 32 }])
+    }
+
+    /// Files one note under each of `keys`. It fails, and changes nothing, if the notes move meanwhile.
+    pub async fn add_note(&self, keys: &[String], note: &str, subject: &str) -> Result<()> {
+        let is_loose = self.git_dir.join(NOTES_REF).is_file();
+        let exists = is_loose
+            || self.shared_git().args(["rev-parse", "-q", "--verify", NOTES_REF]).line_if_any().await?.is_some();
+        let Identity { name, email } = Identity::default();
+        let mut script = format!("blob\nmark :1\ndata {}\n{note}\n\n", note.len() + 1);
+        script += &format!("commit {NOTES_REF}\ncommitter {name} <{email}> now\ndata {}\n{subject}\n", subject.len());
+        script += &if exists { format!("from {NOTES_REF}^0\n") } else { String::new() };
+        for [flat, fanned, deep] in keys.iter().map(|key| spellings(key)) {
+            script += &format!("D {flat}\nD {deep}\nM 100644 :1 {fanned}\n");
+        }
+        self.shared_git().args(["fast-import", "--quiet", "--date-format=now"]).input(script).run().await
+    }
+
+    /// The note under each key. A clone has no notes until they are fetched, so an origin on this machine is read too.
+    pub async fn notes(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+        let mut notes = self.own_notes(keys).await?;
+        if notes.iter().all(Option::is_none)
+            && let Some(url) = self.setting("remote.origin.url").await?
+            && let Ok(origin) =
+                self.worktree.join(Path::new(url.strip_prefix("file://").unwrap_or(&url))).canonicalize()
+        {
+            let git_dir = Some(origin.join(".git")).filter(|inner| inner.exists()).unwrap_or(origin);
+            let mut origin = self.clone();
+            origin.git_dir = git_dir;
+            notes = origin.own_notes(keys).await.unwrap_or(notes);
+        }
+        Ok(notes)
+    }
+
+    async fn own_notes(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
+        let names: Vec<_> =
+            keys.iter().flat_map(|key| spellings(key)).map(|path| format!("{NOTES_REF}:{path}")).collect();
+        let found = History::User(self).read(&names).await?;
+        Ok(found.chunks(3).map(|spellings| spellings.iter().flatten().next().cloned()).collect())
+    }
+}
+
+/// Git spreads notes over folders as their number grows.
+fn spellings(key: &str) -> [String; 3] {
+    [key.into(), format!("{}/{}", &key[..2], &key[2..]), format!("{}/{}/{}", &key[..2], &key[2..4], &key[4..])]
+}

@@ -1,0 +1,157 @@
+//! Sessions' events: compressed segments, of which the newest are small.
+
+use std::ops::Range;
+
+use ostler_core::{Millis, supervisor};
+use ostler_record::audit::{Audit, Findings, SEGMENTS_AT_ONCE, Stored};
+use ostler_record::{Event, Kind, Link, Payloads, SEGMENT_BYTES, Segment};
+use rusqlite::{Connection, params};
+
+use crate::sessions::Open;
+use crate::{Result, Store, Writing};
+
+/// What a segment of the tail counts as at least, which bounds their number.
+const ROW_BYTES: u64 = 2048;
+
+impl Open {
+    pub fn add_segment(&mut self, db: &Writing<'_>, segment: &Segment) -> Result<()> {
+        let (session, mut marks, mut commits) = (&mut self.session, Vec::new(), Vec::new());
+        let first = session.events;
+        session.head = segment.chain(session.head, |header, link| {
+            marks.extend(link.mark());
+            commits.extend(header.commit.clone().filter(|_| header.kind == Kind::Commit));
+            session.totals.add(header);
+            session.events += 1;
+        })?;
+        if session.events == first {
+            return Ok(());
+        }
+        for commit in commits {
+            db.prepare_cached("INSERT OR IGNORE INTO session_commits VALUES (?, ?)")?
+                .execute(params![commit, self.row])?;
+        }
+        let loose = Some(segment.unpacked_bytes()).filter(|bytes| *bytes < SEGMENT_BYTES as u64 / 2);
+        if loose.is_none() {
+            self.merge_tail(db)?;
+        }
+        let stored =
+            Stored { first, next: self.session.events, head: self.session.head, marks, segment: segment.clone() };
+        self.insert(db, &stored, self.session.updated_at, loose.map_or(0, |bytes| bytes.max(ROW_BYTES)))?;
+        let tail = "SELECT coalesce(sum(loose), 0) FROM segments WHERE session = ? AND loose";
+        let tail_bytes: i64 = db.prepare_cached(tail)?.query_row([self.row], |row| row.get(0))?;
+        if tail_bytes >= SEGMENT_BYTES as i64 { self.merge_tail(db) } else { Ok(()) }
+    }
+
+    fn insert(&self, db: &Writing<'_>, stored: &Stored, at: Millis, loose: u64) -> Result<()> {
+        let Stored { first, next, head, marks, segment } = stored;
+        let (Payloads::Kept(payloads) | Payloads::Digests(payloads)) = &segment.payloads;
+        let [first, next, at, loose] = [*first, *next, at, loose].map(|number| number as i64);
+        let values =
+            params![self.row, first, next, at, loose, segment.is_aged(), head.0, marks, segment.headers, payloads];
+        Ok(db
+            .prepare_cached("REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
+            .execute(values)
+            .map(drop)?)
+    }
+
+    /// Links and marks are carried over as they are stored, so that an edit stays as plain as it was.
+    pub fn merge_tail(&self, db: &Writing<'_>) -> Result<()> {
+        let tail = select(db, "session = ? AND loose ORDER BY first", [self.row])?;
+        let events: std::result::Result<Vec<_>, _> = tail.iter().map(|stored| stored.segment.unpack()).collect();
+        let is_whole = tail.windows(2).all(|pair| pair[0].next == pair[1].first)
+            && !tail.iter().any(|stored| stored.segment.is_aged());
+        if let ([first, .., last], Ok(events), true) = (&tail[..], events, is_whole) {
+            let marks = tail.iter().flat_map(|stored| stored.marks.iter().copied()).collect();
+            let merged = Stored {
+                first: first.first,
+                next: last.next,
+                head: last.head,
+                marks,
+                segment: Segment::pack(&events.concat()),
+            };
+            db.prepare_cached("DELETE FROM segments WHERE session = ? AND loose")?.execute([self.row])?;
+            return self.insert(db, &merged, self.session.updated_at, 0);
+        }
+        Ok(db
+            .prepare_cached("UPDATE segments SET loose = 0 WHERE session = ? AND loose")?
+            .execute([self.row])
+            .map(drop)?)
+    }
+}
+
+fn select(db: &Connection, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Stored>> {
+    let mut query = db.prepare_cached(&format!(
+        "SELECT first, next, head, marks, headers, aged, payloads FROM segments WHERE {rest}"
+    ))?;
+    let rows = query.query_map(parameters, |row| {
+        let payloads = if row.get(5)? { Payloads::Digests(row.get(6)?) } else { Payloads::Kept(row.get(6)?) };
+        let [first, next] = [row.get::<_, i64>(0)?, row.get(1)?].map(|number| number.max(0) as u64);
+        let head = Link(row.get(2).unwrap_or_default());
+        Ok(Stored { first, next, head, marks: row.get(3)?, segment: Segment { headers: row.get(4)?, payloads } })
+    })?;
+    Ok(rows.collect::<rusqlite::Result<_>>()?)
+}
+
+const OF_SESSION: &str = "session = (SELECT number FROM sessions WHERE id = ?)";
+
+impl Store {
+    fn segments(&self, id: &str, events: Range<u64>, limit: usize) -> Result<Vec<Stored>> {
+        let [start, end] = [events.start, events.end].map(|number| number.min(i64::MAX as u64) as i64);
+        let rest = format!("{OF_SESSION} AND next > ? AND first < ? ORDER BY next LIMIT ?");
+        select(&self.connection(), &rest, params![id, start, end, limit as i64])
+    }
+
+    /// One segment's worth of events from number `from` on, counted from 0, with the number of the first of them.
+    pub fn events(&self, id: &str, from: u64) -> Result<Option<(u64, Vec<Event>)>> {
+        let Some(stored) = self.segments(id, from..u64::MAX, 1)?.pop() else { return Ok(None) };
+        let events = stored.segment.unpack()?.into_iter().skip(from.saturating_sub(stored.first) as usize);
+        Ok(Some((from.max(stored.first), events.collect::<Vec<_>>())).filter(|(_, events)| !events.is_empty()))
+    }
+
+    /// With `to_the_end`, whatever is stored past the signed length is looked at too.
+    pub fn audit_events(&self, id: &str, mut audit: Audit, to_the_end: bool) -> Result<Findings> {
+        let Range { mut start, end } = audit.range();
+        let earlier = format!("{OF_SESSION} AND next <= ? ORDER BY next DESC LIMIT 1");
+        let before = select(&self.connection(), &earlier, params![id, start as i64])?.pop().map(|stored| stored.head);
+        loop {
+            let segments = self.segments(id, start..if to_the_end { u64::MAX } else { end }, SEGMENTS_AT_ONCE)?;
+            let Some(last) = segments.last() else { return Ok(audit.finish()) };
+            start = last.next;
+            audit.check(&segments, before);
+        }
+    }
+
+    /// Drops the payloads that were stored before `cutoff`, and logs that. Gives how many went.
+    pub fn age_out(&self, cutoff: Millis, at: Millis) -> Result<u64> {
+        let due =
+            "SELECT id FROM sessions WHERE number IN (SELECT session FROM segments WHERE NOT aged AND stored_at < ?)";
+        let mut count = 0;
+        for id in self.strings(due, [cutoff as i64])? {
+            // A few segments at a time, so that no run waits long for the store.
+            while let swept @ 1.. = self.write(|db| age_some(db, &id, cutoff, at))? {
+                count += swept;
+            }
+        }
+        Ok(count)
+    }
+}
+
+/// What is damaged is left as it is for `verify` to find.
+fn age_some(db: &Writing<'_>, id: &str, cutoff: Millis, at: Millis) -> Result<u64> {
+    let Ok(Some(mut open)) = Open::load(db, id) else { return Ok(0) };
+    // Unlike `stored_at`, the start is signed.
+    let (was_aged, cutoff) = (open.session.aged, if open.session.about.started_at < cutoff { cutoff } else { 0 });
+    let rest = "session = ? AND next > ? AND stored_at < ? ORDER BY next LIMIT 32";
+    for stored in select(db, rest, [open.row, was_aged as i64, cutoff as i64])? {
+        let Ok(segment) = stored.segment.aged() else { break };
+        open.session.aged = stored.next;
+        open.insert(db, &Stored { segment, ..stored }, at, 0)?;
+    }
+    let swept = open.session.aged - was_aged;
+    if swept > 0 {
+        open.session.updated_at = at;
+        open.log(db, supervisor::Event::Swept { session: id.into(), events: swept })?;
+        open.save(db)?;
+    }
+    Ok(swept)
+}
