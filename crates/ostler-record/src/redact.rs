@@ -84,7 +84,9 @@ impl Redactor {
 
     /// Also counts what it removed. `in_key` says whether the text starts, and then whether it ends, inside a private key.
     pub(crate) fn scrub<'t>(&self, text: &'t str, in_key: &mut bool) -> (Cow<'t, str>, u64) {
-        let mut spans: Vec<_> = self.literals.find_iter(text).map(|found| found.range()).collect();
+        // With nothing to look for, the search would be at its slowest.
+        let searched = if self.literals.patterns_len() == 0 { "" } else { text };
+        let mut spans: Vec<_> = self.literals.find_iter(searched).map(|found| found.range()).collect();
         let key_body = |from: usize, spans: &mut Vec<_>| {
             let end = text[from..].find("-----END").map_or(text.len(), |end| from + end);
             let lines = KEY_LINE.find_iter(&text[from..end]).map(|line| from + line.start()..from + line.end());

@@ -99,7 +99,7 @@ fn open(file: &Path) -> Result<std::fs::File> {
 }
 
 fn bytes(file: std::fs::File) -> Bytes {
-    Box::new(tokio::io::BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(file)))
+    Box::new(tokio::io::BufReader::with_capacity(256 << 10, tokio::fs::File::from_std(file)))
 }
 
 /// Passes the bytes through the outside reader, if there is one.

@@ -2,18 +2,21 @@
 
 mod agents;
 mod decisions;
+mod evidence;
 mod harnesses;
 mod landing;
 mod limits;
 mod money;
 mod preflight;
 mod processes;
+mod recording;
 mod recovery;
 mod runs;
 mod sandbox;
 mod space;
 mod steering;
 mod subscriptions;
+mod tampering;
 mod terminal;
 mod trials;
 mod verdicts;
@@ -73,3 +76,23 @@ fn is_running(marker: &str) -> bool {
         .filter_map(|process| std::fs::read(process.path().join("cmdline")).ok())
         .any(|line| String::from_utf8_lossy(&line).contains(marker))
 }
+
+/// The path of what a real agent printed, or kept on disk.
+fn capture(name: &str) -> String {
+    format!("{}/../ostler-agents/tests/captures/{name}.jsonl", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Claude Code's two lines for one tool call.
+fn tool_call(number: usize, command: &str, output: &str) -> String {
+    let (id, usage) = (format!("call{number}"), serde_json::json!({"input_tokens": 100, "output_tokens": 10}));
+    let call = serde_json::json!({"type": "tool_use", "id": id, "name": "Bash", "input": {"command": command}});
+    let result = serde_json::json!({"type": "tool_result", "tool_use_id": id, "content": output});
+    let lines = [
+        serde_json::json!({"type": "assistant", "session_id": "c1",
+            "message": {"id": id, "model": "claude-sonnet-4-5", "content": [call], "usage": usage}}),
+        serde_json::json!({"type": "user", "session_id": "c1", "message": {"content": [result]}}),
+    ];
+    format!("{}\n{}\n", lines[0], lines[1])
+}
+
+const RESULT: &str = "{\"type\":\"result\",\"subtype\":\"success\",\"session_id\":\"c1\"}\n";
