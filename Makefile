@@ -33,6 +33,7 @@ bench:
 	@scripts/install-tools test
 	cargo build --locked --release --package ostler
 	"$(TOOLS)/venv/bin/python" scripts/bench.py target/release/ostler
+	"$(TOOLS)/venv/bin/python" -B scripts/bench_record.py target/release/ostler
 
 soak:
 	@scripts/install-tools test

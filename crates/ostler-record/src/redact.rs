@@ -75,7 +75,14 @@ impl Redactor {
     pub fn holds_literal(&self, text: &str) -> bool {
         let is_unlikely =
             |value: &str| value.len() >= 20 || value.len() >= 12 && value.contains(|c: char| c.is_ascii_digit());
-        self.literals.find_iter(text).any(|found| is_unlikely(&text[found.range()]))
+        // A short value is known together with its name, which makes it no less likely.
+        let is_named = |found: &str| {
+            found.split_once('=').is_some_and(|(_, value)| (4..=LITERAL_BYTES_MIN).contains(&value.len()))
+        };
+        self.literals
+            .find_iter(text)
+            .map(|found| &text[found.range()])
+            .any(|found| is_unlikely(found) && !is_named(found))
     }
 
     pub fn redact(&self, text: &str) -> String {
