@@ -167,6 +167,7 @@ fn read_end(line: &Value, subtype: &str, transcript: &mut Transcript) {
     let failed = line["is_error"] == true || subtype.starts_with("error") || resets_at.is_some();
     let reported = (resets_at.is_some() || line["api_error_status"] == 429).then_some(Quota { resets_at });
     transcript.quota = transcript.quota.or(reported).filter(|_| failed);
+    transcript.was_aborted = text(&line["terminal_reason"]).starts_with("aborted");
     transcript.ended(failed.then_some(words));
 }
 

@@ -100,6 +100,7 @@ impl Agent for OpenCode {
             }
             "error" => {
                 let error = &line["error"];
+                transcript.was_aborted = error["type"] == "aborted" || error["name"] == "MessageAbortedError";
                 transcript.ended(Some(
                     error["data"]["message"].as_str().or(error["message"].as_str()).unwrap_or(text(&error["name"])),
                 ));

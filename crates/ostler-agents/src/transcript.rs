@@ -35,6 +35,8 @@ pub struct Transcript {
     /// The start of what it last said.
     pub last_message: String,
     pub(crate) in_step: bool,
+    /// Its last failure was a signal's doing.
+    pub(crate) was_aborted: bool,
     has_made_a_call: bool,
     /// A message that is still arriving in pieces.
     unfinished_message: String,
@@ -121,7 +123,7 @@ impl Transcript {
 
     /// How it stands, where work may have followed its last result.
     pub fn final_outcome(&self) -> Outcome {
-        if self.is_working { Outcome::Interrupted } else { self.outcome.clone() }
+        if self.is_working || self.was_aborted { Outcome::Interrupted } else { self.outcome.clone() }
     }
 
     fn set_step(&mut self, text: &str) {

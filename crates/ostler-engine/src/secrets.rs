@@ -40,7 +40,12 @@ impl Secrets {
             // A short value is told from an ordinary word by its name.
             let named =
                 (4..8).contains(&value.len()).then(|| ["", "\"", "'"].map(|quote| format!("{name}={quote}{value}")));
-            self.0.extend(named.into_iter().flatten().chain([value.into(), value.replace("\\n", "\n")]));
+            self.0.extend(
+                named
+                    .into_iter()
+                    .flatten()
+                    .chain([value.into(), value.replace("\\n", "\n").replace("\\\"", "\"").replace("\\\\", "\\")]),
+            );
         }
     }
 
@@ -59,10 +64,13 @@ fn assignments(text: &str) -> impl Iterator<Item = (&str, &str)> {
     let starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
     starts.filter_map(|start| {
         let line = text[start..].lines().next()?;
-        let (name, rest) = line.split_once('=')?;
+        let (name, rest) = line.split_once(['=', ':'])?;
         let from_value = text[start + name.len() + 1..].trim_start_matches([' ', '\t']);
-        let quoted =
-            ['"', '\''].into_iter().find_map(|quote| Some(from_value.strip_prefix(quote)?.split_once(quote)?.0));
+        let quoted = ['"', '\'', '`'].into_iter().find_map(|quote| {
+            let inside = from_value.strip_prefix(quote)?;
+            let mut ends = inside.match_indices(quote).map(|(end, _)| &inside[..end]);
+            ends.find(|value| quote != '"' || !value.ends_with('\\') || value.ends_with("\\\\"))
+        });
         Some((name.split_whitespace().next_back()?, quoted.or(rest.split(" #").next())?.trim()))
     })
 }
@@ -74,14 +82,13 @@ mod tests {
     #[test]
     fn env_files_are_read_as_people_write_them() {
         let text = "\u{feff}A_TOKEN=first-value # why\r\nexport DB_PW = 'second # value'\r\nPIN_PASSWORD=abc12\n\
-                    URL=db://me:third-value@host\nNAME=ordinary-value\nB_KEY=\"fourth-value-line-one-\nfourth-value-line-two-\"\n";
+                    URL=db://me:third-value@host\nNAME=ordinary-value\nC_KEY=\"fif\\\"th-value\"\nD_KEY: `sixth-value`\nB_KEY=\"fourth-value-line-one-\nfourth-value-line-two-\"\n";
         let (folder, mut secrets) =
             (std::env::temp_dir().join(format!("ostler-env-{}", std::process::id())), Secrets::default());
         std::fs::create_dir_all(&folder).and_then(|()| std::fs::write(folder.join(".env"), text)).unwrap();
         assert!(secrets.gather(&Environment::new(), &[&folder]) && !secrets.gather(&Environment::new(), &[&folder]));
         std::fs::remove_dir_all(folder).unwrap();
-        let shown =
-            "first-value|second # value|PIN_PASSWORD=abc12|third-value|fourth-value-line-two-|ordinary-value abc12";
-        assert_eq!(secrets.redactor().redact(shown), format!("{}ordinary-value abc12", "[redacted]|".repeat(5)));
+        let shown = "fif\"th-value|sixth-value|first-value|second # value|PIN_PASSWORD=abc12|third-value|fourth-value-line-two-|ordinary-value abc12";
+        assert_eq!(secrets.redactor().redact(shown), format!("{}ordinary-value abc12", "[redacted]|".repeat(7)));
     }
 }

@@ -32,10 +32,12 @@ static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r"(?-u:\b)(?:{})", groups.join("|"))).expect("the shapes are valid")
 });
 
-/// In each, the one group is the secret. They are kept apart, because each alone starts with text that is quick to find.
-static IN_CONTEXT: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+/// In each, the group that matches is the secret. They are kept apart, because each alone starts with text that is quick to find.
+static IN_CONTEXT: LazyLock<[Regex; 4]> = LazyLock::new(|| {
     [
-        r#"://[^\s/:@"]*:([^\s/"]+)@"#,
+        // A password, which may hold a slash unless it reads as a port; or a token in the user's place.
+        r#"://(?:[^\s/:@"]*:([^\s/"]+|[^\s/"0-9$\{][^\s"@]*)|([A-Za-z0-9_-]{20,}))@"#,
+        r"[?&](?:(?:access|auth|id|private|refresh)_token|token|api_?key|client_secret|password|sig|X-Amz-Signature)=([A-Za-z0-9._~%+/-]{12,})",
         r#"(?i-u:authorization\\?["']?: *\\?["']?(?:bearer|basic|token)) +([A-Za-z0-9._~+/=-]{8,})"#,
         r"(eyJ[A-Za-z0-9_-]{10,}\.eyJ[A-Za-z0-9_-]{10,}\.[A-Za-z0-9_-]{20,})",
     ]
@@ -62,7 +64,7 @@ impl Redactor {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let forms = |secret: &str| {
             let quoted = serde_json::json!(secret).to_string();
-            let is_telling = |line: &&str| line.len() >= 20 && !line.contains(' ');
+            let is_telling = |line: &&str| line.len() >= 12 && !line.contains(' ');
             let lines = secret.lines().map(str::trim).filter(is_telling);
             [secret, &quoted[1..quoted.len() - 1]].into_iter().chain(lines).map(str::to_owned).collect::<Vec<_>>()
         };
@@ -112,7 +114,7 @@ impl Redactor {
             }
         }
         for pattern in IN_CONTEXT.iter().filter(|pattern| pattern.is_match(text)) {
-            let secrets = pattern.captures_iter(text).filter_map(|found| found.get(1));
+            let secrets = pattern.captures_iter(text).filter_map(|found| found.get(1).or(found.get(2)));
             // A variable's name in a URL is ordinary code.
             spans.extend(secrets.filter(|secret| !is_placeholder(secret.as_str())).map(|secret| secret.range()));
         }
@@ -151,6 +153,11 @@ mod tests {
         assert_eq!(
             redactor.redact(&text),
             "[redacted] [redacted] https://me:[redacted]@host/x Authorization: Bearer [redacted]"
+        );
+        let urls = "https://madeuptoken4abcdef0123@h/r https://h/?access_token=madeup8abcdef&a=b https://u:made/up@h";
+        assert_eq!(
+            redactor.redact(urls),
+            "https://[redacted]@h/r https://h/?access_token=[redacted]&a=b https://u:[redacted]@h"
         );
         let ordinary = "short 0123456789abcdef0123456789abcdef01234567 http://host:80/a@b task-list db://{u}:{p}@h";
         assert_eq!(redactor.redact(ordinary), ordinary);

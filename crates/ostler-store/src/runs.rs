@@ -88,6 +88,11 @@ impl Store {
         self.write(|db| Ok(db.execute("UPDATE intents SET task = ? WHERE run = ?", [task, id]).map(drop)?))
     }
 
+    /// Empties the write-ahead log, where text that was replaced would linger. A reader can hold that back.
+    pub fn forget_old_pages(&self) -> Result<()> {
+        Ok(self.connection().pragma_update(None, "wal_checkpoint", "TRUNCATE")?)
+    }
+
     pub fn set_launch(&self, id: &str, launch: &str) -> Result<()> {
         self.write(|db| Ok(db.execute("UPDATE intents SET launch = ? WHERE run = ?", [launch, id]).map(drop)?))
     }

@@ -104,9 +104,8 @@ impl Driver {
         }
         let (mut run, now, is_command) = (state.run.clone(), now(), matches!(input, Input::Command { .. }));
         let mut step = run.handle(now, input)?;
-        if is_command || run.phase.is_terminal() && !state.run.phase.is_terminal() {
-            self.redact_words(&mut run, &mut step)?;
-        }
+        let has_ended = run.phase.is_terminal() && !state.run.phase.is_terminal();
+        let had_secrets = (is_command || has_ended) && self.redact_words(&mut run, &mut step)?;
         let commit = || self.engine.store.commit(&run, &step, if is_command { "person" } else { "ostler" }, now);
         // Looking at the free space gives up the ballast, which may be room enough.
         if (run != state.run || !step.events.is_empty())
@@ -119,6 +118,9 @@ impl Driver {
                 state.jobs.drain(..).for_each(|job| job.abort());
             }
             return Err(problem);
+        }
+        if had_secrets {
+            let _ = self.engine.store.forget_old_pages();
         }
         state.lost_touch = None;
         state.run = run;
@@ -136,8 +138,8 @@ impl Driver {
     }
 
     /// A person's words reach the agent as they were written. They are redacted in the log, and everywhere once the
-    /// run has ended.
-    fn redact_words(&self, run: &mut Run, step: &mut Step) -> Result<()> {
+    /// run has ended. True if the store held any.
+    fn redact_words(&self, run: &mut Run, step: &mut Step) -> Result<bool> {
         let (of_commanders, context) = (lock(&self.secrets).redactor(), lock(&self.context).clone());
         let redact = |words: &mut String| {
             *words = of_commanders
@@ -150,13 +152,15 @@ impl Driver {
                 redact(message);
             }
         }
-        if run.phase.is_terminal() {
-            let written = self.engine.store.task(&run.order.id)?;
-            let mut task = written.clone();
-            run.steering.iter_mut().chain(&mut run.corrections).chain([&mut task]).for_each(redact);
-            (task != written).then(|| self.engine.store.set_task(&run.order.id, &task)).transpose()?;
+        if !run.phase.is_terminal() {
+            return Ok(false);
         }
-        Ok(())
+        let (written, before) = (self.engine.store.task(&run.order.id)?, run.clone());
+        let mut task = written.clone();
+        run.steering.iter_mut().chain(&mut run.corrections).chain([&mut task]).for_each(redact);
+        (task != written).then(|| self.engine.store.set_task(&run.order.id, &task)).transpose()?;
+        // An earlier correction may have held one too.
+        Ok(task != written || *run != before || run.attempts > 1)
     }
 
     pub fn learn_secrets(&self, caller: &Caller, worktree: &std::path::Path) {

@@ -175,6 +175,7 @@ pub(super) async fn statements(repo: &UserRepo, commit: &Commit) -> Result<Vec<(
                     Fit::Patch
                 }
             }
+            () if is_named && is_rebased(history, commit, &evidence).await? => Fit::Patch,
             // A later commit that happens to restore the tree is not the run's.
             () if is_same_tree
                 && (is_named || is_id && history.is_ancestor(parent.unwrap_or(&commit.id), &evidence.base).await?) =>
@@ -188,6 +189,14 @@ pub(super) async fn statements(repo: &UserRepo, commit: &Commit) -> Result<Vec<(
     }
     found.sort_by_key(|(fit, ..)| *fit);
     Ok(found)
+}
+
+/// Whether `commit` ends a copy of all of the change's commits.
+async fn is_rebased(history: History<'_>, commit: &Commit, evidence: &Evidence) -> Result<bool> {
+    let line = history.commits(&["--first-parent", &format!("-{}", evidence.commits.len()), &commit.id]).await?;
+    let copies = line.iter().take_while(|copy| !trailers::values(&copy.message, trailers::RUN).is_empty());
+    let Some(start) = copies.last().and_then(|oldest| oldest.parents.first()) else { return Ok(false) };
+    Ok(history.patch(start, &commit.id).await?.digest == evidence.patch)
 }
 
 impl Archive {

@@ -240,7 +240,13 @@ impl Recorder {
     /// Ends the session, and gives its id. `exit` is the agent's status, where that is known.
     pub async fn finish(mut self, exit: Option<i32>) -> Result<String> {
         if let Some(earlier) = self.same_source.as_ref().filter(|earlier| !self.has_news() && earlier.is_whole) {
-            return Ok(earlier.about.id.clone());
+            let (id, is_for_other) =
+                (&earlier.about.id, self.options.intent.is_some() && self.options.intent != earlier.about.intent);
+            return if is_for_other {
+                Err(Problem::refused(format!("this is on record already as {id}, with another intent")))
+            } else {
+                Ok(id.clone())
+            };
         }
         let transcript = &mut self.reading.transcript;
         let stated = transcript.final_outcome();
@@ -253,7 +259,7 @@ impl Recorder {
         let ending = match (stated, exit) {
             (Outcome::Completed, None | Some(0)) => (Boundary::End, "completed"),
             (Outcome::Interrupted, Some(0)) if !reports_its_end => (Boundary::End, "completed"),
-            (Outcome::Interrupted, _) => (Boundary::Pause, "interrupted"),
+            (Outcome::Interrupted, None | Some(0 | 129..)) => (Boundary::Pause, "interrupted"),
             _ => (Boundary::Pause, "failed"),
         };
         self.send(Some((ending.0, ending.1.into()))).await?;

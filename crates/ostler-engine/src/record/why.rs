@@ -49,12 +49,24 @@ impl Archive {
         let found = statements(&repo, &commit).await?;
         let has_statement = !found.is_empty();
         // A squash can hold a person's lines as well, or those of several runs.
-        let statement = found.into_iter().find(|(fit, evidence, _)| match (fit, evidence.lines.get(&blob)) {
-            (Fit::Commit | Fit::Part, _) | (Fit::Patch, None) => true,
-            (_, stretches) => {
-                stretches.into_iter().flatten().any(|(first, last)| (*first..=*last).contains(&blame.line))
-            }
-        });
+        let mut statement = None;
+        for (fit, evidence, envelope) in found {
+            let holds_line = |added: Option<&Vec<(u32, u32)>>| {
+                added.into_iter().flatten().any(|(first, last)| (*first..=*last).contains(&blame.line))
+            };
+            let is_the_runs = match (fit, evidence.lines.get(&blob)) {
+                (Fit::Commit | Fit::Part, _) | (Fit::Patch, None) => true,
+                // The file was changed further. Where the verified tree is gone, the doubt shows in the fit.
+                (Fit::Differs, None) if evidence.tree.bytes().all(|digit| digit.is_ascii_hexdigit()) => {
+                    !History::User(&repo)
+                        .patch(&evidence.tree, &commit.id)
+                        .await
+                        .is_ok_and(|since| holds_line(since.added.get(&blob)))
+                }
+                (_, added) => holds_line(added),
+            };
+            statement = statement.or(is_the_runs.then_some((fit, evidence, envelope)));
+        }
         let is_disowned = has_statement && statement.is_none();
         let record = Some(self.bundle(&commit, statement)?).filter(|bundle| !is_disowned && !bundle.is_empty());
         let mut tool_calls = std::collections::VecDeque::new();

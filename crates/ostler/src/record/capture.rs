@@ -1,5 +1,6 @@
 //! Brings an agent's output to a recorder, from a file or from a file that grows.
 
+use std::io::{Seek, SeekFrom};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
@@ -67,9 +68,24 @@ impl Desk<'_> {
             is_last = tokio::time::timeout(TAIL_EVERY, &mut stop).await.is_ok();
         }
         recorder.survey(through(&source, bytes(open(file)?))?.0).await?;
-        let (mut from, (followed, mut into)) = (bytes(open(file)?), tokio::io::duplex(1 << 20));
+        let (file, (followed, mut into), mut offset) = (file.to_owned(), tokio::io::duplex(1 << 20), 0);
         tokio::spawn(async move {
-            while tokio::io::copy(&mut from, &mut into).await.is_ok() && !is_last {
+            // Opened by name each time, since some programs save a longer file in the old one's place.
+            loop {
+                if let Ok(mut from) =
+                    open(&file).and_then(|mut from| Ok(from.seek(SeekFrom::Start(offset)).map(|_| bytes(from))?))
+                {
+                    let Ok(copied) = tokio::io::copy(&mut from, &mut into).await else { return };
+                    offset += copied;
+                }
+                if file.metadata().is_ok_and(|found| found.len() < offset) {
+                    return progress(
+                        "The file has shrunk, so the session ends here. Run the command again to record what it now holds.",
+                    );
+                }
+                if is_last {
+                    return;
+                }
                 is_last = tokio::time::timeout(TAIL_EVERY, &mut stop).await.is_ok();
             }
         });

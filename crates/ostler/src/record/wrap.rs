@@ -46,6 +46,13 @@ impl Desk<'_> {
         let agent =
             agent.map_err(|error| Problem::usage(format!("{} cannot be started: {error}", program.display())))?;
 
+        // Once the output's reader has gone, the agent must find that out as it would have.
+        tokio::spawn(async move {
+            while !output_state().contains(PollFlags::ERR) {
+                tokio::time::sleep(LINGER / 40).await;
+            }
+            tee.kill().await
+        });
         let (backlog, into) = tokio::io::duplex(BACKLOG_BYTES_MAX);
         let ended =
             tokio::spawn(relay(copy, into, wait_for(agent, signals))).map(|ended| ended.unwrap_or((1, 0))).shared();
@@ -98,7 +105,7 @@ async fn relay(mut copy: ChildStderr, mut backlog: DuplexStream, exit: impl Futu
         let mut calm = 0;
         while calm < 10 {
             tokio::time::sleep(LINGER / 10).await;
-            calm = if output_is_blocked() { 0 } else { calm + 1 };
+            calm = if output_state().is_empty() { 0 } else { calm + 1 };
         }
     };
     tokio::select! {
@@ -109,8 +116,11 @@ async fn relay(mut copy: ChildStderr, mut backlog: DuplexStream, exit: impl Futu
     (exit.await, lost)
 }
 
-fn output_is_blocked() -> bool {
-    poll(&mut [PollFd::new(&std::io::stdout(), PollFlags::OUT)], Some(&Timespec::default())) == Ok(0)
+/// Empty while a write would block.
+fn output_state() -> PollFlags {
+    let stdout = std::io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())).map_or(PollFlags::OUT, |_| watched[0].revents())
 }
 
 /// Passes signals on to the agent, and gives its status as a shell would.

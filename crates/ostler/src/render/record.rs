@@ -151,7 +151,10 @@ pub fn verification(result: &Verification) -> String {
     let answer = |holds: bool, yes: &str, no: &str| {
         if holds { style(yes.to_owned()).green() } else { style(no.to_owned()).red().bold() }
     };
-    let edited = answer(result.chains_ok, "Nothing was edited.", "The record does not match what was signed.");
+    let is_untrusted = result.faults.iter().all(|fault| fault.detail.ends_with("not trusted"));
+    let no =
+        if is_untrusted { "It is not signed by a trusted key." } else { "The record does not match what was signed." };
+    let edited = answer(result.chains_ok, "Nothing was edited.", no);
     let missing = answer(result.emitters_ok, "Nothing is missing.", "Something is missing.");
     let faults = result.faults.iter().map(|fault| {
         let events = fault.events.map(|(first, last)| {

@@ -99,6 +99,8 @@ fn a_squash_with_its_branch_deleted_still_leads_to_the_record() {
     let (moved, reworded) = ("echo two >notes.txt; git commit -qam Other", "git commit -qm 'No trailer'");
     squash("", reworded).exits(0).has("/fit", "squash").has("/statement/run", &*id);
     squash(moved, reworded).exits(0).has("/fit", "patch");
+    world.sh("git reset -q --hard HEAD~; git cherry-pick start..kept");
+    in_clone(&world, "verify HEAD --key ../key.pem --json").exits(0).has("/fit", "patch");
     squash("", "echo ' ' >>price.sh; git commit -qa --no-edit")
         .exits(1)
         .has("/fit", "differs")
@@ -127,6 +129,9 @@ fn a_persons_commits_get_no_attribution_from_a_squash() {
     world.sh("git reset -q --soft start; git commit -qm All");
     why("notes.txt:3").has("/record", json!(null));
     why("notes.txt:4").has("/record/fit", "tree").has("/record/task", "Fix the discount");
+    world.sh(&format!("git reset -q --hard ostler/{id}~3; git merge -q --squash ostler/{id}; echo late >>notes.txt; git commit -qa --no-edit"));
+    why("notes.txt:4").has("/record/fit", "differs");
+    why("notes.txt:5").has("/record", json!(null));
 }
 
 #[test]
@@ -204,6 +209,7 @@ fn a_secret_in_a_task_or_a_message_reaches_the_agent_and_not_the_record() {
         "\"$OSTLER\" ops --json; \"$OSTLER\" logs --full; \"$OSTLER\" evidence {id} --json; git log --all"
     ));
     assert!(shown.contains("Again with [redacted]") && !shown.contains("Zq81"), "{shown}");
+    assert!(!world.state_holds("Zq81-value"));
     world.configure("[record]\non_secret = \"refuse\"\n");
     world.ostler(&["run", "Use made-up-Zq81-value", "--agent-cmd", "true"]).exits(1).says("holds a secret");
 }

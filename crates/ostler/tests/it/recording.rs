@@ -129,6 +129,8 @@ fn wrap_passes_on_input_output_and_status_whatever_becomes_of_the_recording() {
     let expected = "7\n   i   n 377";
     assert_eq!(world.try_sh(script).says("err\n").stdout.trim_end(), expected);
     assert_eq!((&latest(&world)["state"], &latest(&world)["agent"]), (&json!("suspended"), &json!("sh")));
+    world.sh("timeout 30 \"$OSTLER\" record wrap -- sh -c 'while :; do echo y; sleep 0.05; done' | head -1");
+    assert!(events(&world).ends_with("141\n"));
     world.configure("nonsense");
     assert_eq!(world.try_sh(script).says("was not recorded").stdout.trim_end(), expected);
 }
@@ -163,7 +165,7 @@ fn tail_carries_on_after_its_own_death_with_no_event_twice() {
     first.kill().and_then(|()| first.wait()).unwrap();
     world.write("../log", &[tool_call(1, "ls", ""), tool_call(2, "ls", "")].concat());
     let mut second = tail_until(2);
-    world.sh(&format!("printf %s '{RESULT}' >>../log; kill -INT {}", second.id()));
+    world.sh(&format!("printf %s '{RESULT}' | cat ../log - >../new; mv ../new ../log; kill -INT {}", second.id()));
     assert!(second.wait().unwrap().success());
     world.ostler(&["verify", "--all", "--json"]).exits(0).has("/events", 5).has("/covered/0/state", "closed");
 }

@@ -18,8 +18,9 @@ impl Scene {
     fn new(large_calls: usize) -> Self {
         let world = shop();
         let size = |number: usize| if number < large_calls { 100_000 } else { 10 };
-        let calls: String =
-            (0..large_calls + 50).map(|number| tool_call(number, "ls", &"x".repeat(size(number)))).collect();
+        let calls: String = (0..large_calls + 50)
+            .map(|number| tool_call(number, &format!("ls {number}"), &"x".repeat(size(number))))
+            .collect();
         world.write("../stream", &(calls + RESULT));
         let id = world.ostler(&["record", "import", "../stream", "--json"]).exits(0).json()["session"]
             .as_str()
@@ -82,7 +83,7 @@ fn an_edit_a_reordering_and_a_deletion_are_located() {
         (|events| events[41].payload.push('!'), "edited", [42, 42]),
         (|events| events[40].header.tokens_out = Some(1), "edited", [41, 41]),
         (|events| events.swap(7, 8), "edited", [8, 8]),
-        (|events| drop(events.drain(20..22)), "removed", [21, 22]),
+        (|events| drop(events.drain(21..23)), "removed", [22, 23]),
     ];
     for (change, kind, events) in changes {
         let scene = Scene::new(0);
