@@ -4,6 +4,8 @@
 
 pub mod lifecycle;
 pub mod money;
+pub mod policy;
+pub mod proposal;
 pub mod run;
 pub mod supervisor;
 pub mod text;

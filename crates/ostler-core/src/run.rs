@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::Millis;
 use crate::lifecycle::Phase;
 use crate::money::{MicroUsd, Spend};
+use crate::proposal::{Approval, Placed, Pull};
 use crate::supervisor::Link;
 use crate::verdict::{Exception, Verdict};
 
@@ -148,6 +149,22 @@ pub struct Order {
     pub review_rounds: u32,
     pub land: bool,
     pub sandboxed: bool,
+    /// An issue, or the first run of the proposal. With none, it is this run.
+    pub intent: Option<String>,
+    /// Set where work was sent back.
+    pub follows: Option<Follows>,
+    /// The person whose change it is, where no agent made it.
+    pub proposed_by: Option<String>,
+    /// The run that it undoes.
+    pub reverts: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Follows {
+    /// The proposal's earlier runs, oldest first.
+    pub runs: Vec<String>,
+    /// The work that was handed on.
+    pub head: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -196,6 +213,9 @@ pub enum Landing {
     Pending,
     Refused(Vec<Unmet>),
     Landed(String),
+    /// The branch is being wound back from this commit.
+    Unwinding(String),
+    RolledBack,
 }
 
 /// A question that waits for a person.
@@ -270,6 +290,11 @@ pub struct Run {
     pub notes: Vec<String>,
     pub published: bool,
     pub landing: Landing,
+    /// Written before the branch moves, so that a landing is recognised after a crash.
+    pub placed: Option<Placed>,
+    pub approvals: Vec<Approval>,
+    /// Set once a pull request is wanted.
+    pub pull: Option<Pull>,
     pub(crate) link: Link,
 }
 
@@ -307,8 +332,64 @@ impl Run {
             notes: Vec::new(),
             published: false,
             landing: Landing::NotAsked,
+            placed: None,
+            approvals: Vec::new(),
+            pull: None,
             link: Link::Idle,
         }
+    }
+
+    /// A person's change, which needs only to be verified.
+    pub fn proposed(order: Order, caps: Caps, head: String) -> Self {
+        let run = Self::new(Order { quick: true, ..order }, Caps { attempts: 0, ..caps });
+        Self {
+            phase: Phase::MergeCheck,
+            attempt: Attempt::Built,
+            oracle_frozen: true,
+            work: Save { head, ..Save::default() },
+            ..run
+        }
+    }
+
+    /// The run that takes this one's work back to the agent. `last` is the proposal's latest run.
+    pub fn sent_back(&self, last: &Self, created_at: Millis, corrections: Vec<String>) -> Self {
+        let earlier = last.order.follows.iter().flat_map(|follows| follows.runs.clone());
+        let follows = Follows { runs: earlier.chain([last.order.id.clone()]).collect(), head: self.work.head.clone() };
+        let land = self.order.land || self.landing != Landing::NotAsked;
+        let order = Order {
+            created_at,
+            land,
+            intent: Some(self.intent().into()),
+            follows: Some(follows),
+            ..self.order.clone()
+        };
+        Self {
+            work: Save { head: self.work.head.clone(), ..Save::default() },
+            oracle: self.oracle.clone(),
+            oracle_frozen: true,
+            starts_regardless: self.starts_regardless,
+            steering: self.steering.clone(),
+            exception: self.exception.clone(),
+            approvals: self.approvals.clone(),
+            pull: self.pull.clone(),
+            corrections,
+            ..Self::new(order, last.caps_left())
+        }
+    }
+
+    pub fn caps_left(&self) -> Caps {
+        Caps {
+            usd: self.caps.usd.minus(self.spend.cost),
+            tokens: self.caps.tokens.map(|cap| cap.saturating_sub(self.spend.tokens())),
+            time_ms: self.caps.time_ms.saturating_sub(self.elapsed_ms),
+            attempts: self.caps.attempts.saturating_sub(self.attempts),
+            ..self.caps
+        }
+    }
+
+    /// The id of its proposal, which is that of the first run.
+    pub fn proposal(&self) -> &str {
+        self.order.follows.iter().flat_map(|follows| &follows.runs).next().unwrap_or(&self.order.id)
     }
 
     pub fn branch(&self) -> String {
@@ -317,7 +398,11 @@ impl Run {
 
     /// The id of what was asked for.
     pub fn intent(&self) -> &str {
-        &self.order.id
+        self.order.intent.as_ref().unwrap_or(&self.order.id)
+    }
+
+    pub fn merge_message(&self) -> String {
+        self.stamp(&crate::text::subject(&format!("Merge {}: {}", self.branch(), self.order.title)).unwrap_or_default())
     }
 
     /// A commit message with this run's trailers.
@@ -393,7 +478,8 @@ impl Run {
     }
 
     fn has_stopped(&self) -> bool {
-        (self.phase.is_terminal() || self.phase.is_paused()) && self.landing != Landing::Pending
+        (self.phase.is_terminal() || self.phase.is_paused())
+            && !matches!(self.landing, Landing::Pending | Landing::Unwinding(_))
     }
 
     pub fn has_obeyed(&self, command_id: &str) -> bool {

@@ -24,6 +24,8 @@ pub struct Verdict {
     pub tree: Option<String>,
     /// A digest of the change alone, the same on any base that it applies to.
     pub patch: Option<String>,
+    /// The other runs whose changes were in the tree that was checked.
+    pub batch: Vec<String>,
     pub sandboxed: bool,
     pub checks: Vec<Check>,
     pub findings: Vec<Finding>,
@@ -137,6 +139,7 @@ impl Verdict {
             merged: None,
             tree: None,
             patch: None,
+            batch: Vec::new(),
             sandboxed,
             checks: Vec::new(),
             findings: Vec::new(),

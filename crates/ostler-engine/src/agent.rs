@@ -50,6 +50,12 @@ pub(crate) struct Available<'a> {
 }
 
 impl AgentChoice {
+    /// For a person's own change.
+    pub fn none() -> Self {
+        let script = "echo 'This change has no agent. Name one with `resume --agent`.' >&2; exit 1";
+        Self { name: "none".into(), model: None, kind: AgentKind::Command(script.into()) }
+    }
+
     pub fn built_in(&self) -> Option<&'static dyn Agent> {
         ostler_agents::find(&self.name).filter(|_| matches!(self.kind, AgentKind::BuiltIn | AgentKind::Subscribed))
     }

@@ -94,14 +94,14 @@ impl Engine {
     }
 }
 
-async fn resolve(repo: &UserRepo, revision: &str) -> Result<String> {
+pub(crate) async fn resolve(repo: &UserRepo, revision: &str) -> Result<String> {
     repo.resolve(revision)
         .await?
         .ok_or_else(|| Problem::usage(format!("`{revision}` is not a commit in this repository")))
 }
 
 /// The current branch, when the revision is another; otherwise the repository's default branch.
-async fn usual_base(repo: &UserRepo, head: &str) -> Result<String> {
+pub(crate) async fn usual_base(repo: &UserRepo, head: &str) -> Result<String> {
     let is_current = repo.resolve("HEAD").await?.as_deref() == Some(head);
     let current = repo.current_branch().await?.filter(|_| !is_current);
     let unknown = || Problem::usage("the base branch is not clear").hint("Name it with `--base BRANCH`.");

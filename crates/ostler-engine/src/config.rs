@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
+use ostler_core::policy::Policy;
 use ostler_core::run::Caps;
 use ostler_gateway::Prices;
 use ostler_verify::{Limits, Span, parse_toml};
@@ -42,6 +43,11 @@ pub(crate) struct Config {
     pub key_command: Option<String>,
     pub prices: Arc<Prices>,
     pub record: RecordConfig,
+    land: Policy,
+    /// A file with the `[land]` table that an organisation sets for all.
+    org_policy: Option<PathBuf>,
+    remote: Option<String>,
+    pub forges: BTreeMap<String, ostler_forge::Settings>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -133,6 +139,26 @@ impl Config {
             )));
         }
         Ok(config)
+    }
+
+    /// The user's and their organisation's. `file` is where this was read from.
+    pub fn policy(&self, file: &Path) -> Result<Policy> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Shared {
+            land: Policy,
+        }
+        let Some(shared) = self.org_policy.as_ref().map(|path| file.with_file_name("").join(path)) else {
+            return Ok(self.land.clone());
+        };
+        let name = shared.display().to_string();
+        let bytes =
+            std::fs::read(&shared).map_err(|error| Problem::usage(format!("{name} cannot be read: {error}")))?;
+        Ok(self.land.clone().union(parse_toml::<Shared>(&name, &bytes)?.land))
+    }
+
+    pub fn remote(&self) -> &str {
+        self.remote.as_deref().unwrap_or("origin")
     }
 
     pub fn caps(&self) -> Caps {

@@ -54,6 +54,8 @@ pub(crate) struct Launch {
     pub subfolder: PathBuf,
     pub on_secret: OnSecret,
     pub accounts: Option<Accounts>,
+    /// For a pull request: the remote whose branch is the base.
+    pub remote: Option<String>,
 }
 
 /// All that driving one run takes.
@@ -158,7 +160,8 @@ impl Context {
             Problem::refused(format!("the base branch `{branch}` no longer exists"))
                 .hint("Create it again to carry on.")
         };
-        let tip = repo.branch_tip(branch).await?.ok_or_else(gone)?;
+        let folder = self.launch.remote.as_ref().map_or("heads".into(), |remote| format!("remotes/{remote}"));
+        let tip = repo.tip(&format!("refs/{folder}/{branch}")).await?.ok_or_else(gone)?;
         mirror.import_base(repo, &tip).await?;
         Ok(tip)
     }

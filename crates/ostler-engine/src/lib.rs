@@ -41,6 +41,7 @@ pub use cost::{CostLine, CostReport};
 pub use doctor::{Diagnosis, Health};
 pub use edits::TestFiles;
 pub use external::HarnessState;
+pub use land::{DryRun, ProposeRequest, ReviseRequest, UndoPath, UndoRequest, Undone};
 pub use log::{Cursor, LogEntry, LogPage, describe};
 pub use login::Login;
 use ostler_core::Millis;
@@ -64,6 +65,7 @@ pub struct Engine {
     config_file: PathBuf,
     store: Store,
     flushing: Mutex<()>,
+    queues: land::Queues,
     shared: Arc<ostler_verify::Shared>,
     admission: admission::Admission,
     /// A run has a driver for as long as anything holds it.
@@ -71,13 +73,14 @@ pub struct Engine {
     /// The environment that each unfinished run was asked for in. It holds keys, and so is never written down.
     callers: Mutex<HashMap<String, Caller>>,
     bubblewraps: Mutex<Vec<Support>>,
-    creating: tokio::sync::RwLock<()>,
+    /// Until a run has been set going, it must not be taken for one that is adrift.
+    creating: Mutex<()>,
 }
 
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
     pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating, flushing) = Default::default();
+        let (admission, drivers, callers, bubblewraps, creating, flushing, queues) = Default::default();
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
         let store = Store::open(&home)?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
@@ -87,6 +90,7 @@ impl Engine {
             config_file,
             store,
             flushing,
+            queues,
             shared,
             admission,
             drivers,

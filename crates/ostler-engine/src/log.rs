@@ -108,6 +108,7 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Event::Created { title } => ("created", title.clone()),
         Event::Command { command: Command::Reject { note: Some(note) } } => ("command", format!("reject: {note}")),
         Event::Command { command: Command::Steer { message } } => ("command", format!("steer: {message}")),
+        Event::Command { command: Command::Endorse { by } } => ("command", format!("approve, by {by}")),
         Event::Handoff { from, to } => ("handoff", format!("from {from} to {to}")),
         Event::Command { command } => {
             ("command", serde_json::json!(command)["name"].as_str().unwrap_or_default().into())
@@ -125,6 +126,24 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Event::Finding(finding) => ("review", format!("{}: {}", name_of(finding.severity), finding.title)),
         Event::Waiting(waiting) => ("waiting", waiting.detail.clone()),
         Event::Note { text } => ("note", text.clone()),
+        Event::Landing(placed) => {
+            ("landing", format!("{} onto {}", short_sha(&placed.commit), short_sha(&placed.onto)))
+        }
+        Event::QueueChecked { runs, outcome, .. } => {
+            ("queue_checked", format!("{}: {}", name_of(outcome), some_of(runs, 20)))
+        }
+        Event::SentBack { to } => ("sent_back", format!("as run {to}")),
+        Event::RolledBack { commit, to } => ("rolled_back", format!("from {} to {}", short_sha(commit), short_sha(to))),
+        Event::RollbackRefused { detail } => ("rollback_refused", detail.clone()),
+        Event::RevertProposed { by } => ("revert_proposed", format!("as run {by}")),
+        Event::PullRequest { url, state, mergeable } => (
+            "pull_request",
+            format!(
+                "{url} is {}{}",
+                name_of(state),
+                if *mergeable == Some(false) { ", and does not merge" } else { "" }
+            ),
+        ),
         Event::Checkpoint { session, boundary, events } => {
             ("checkpoint", format!("{session} after event {events} ({boundary})"))
         }
@@ -133,7 +152,7 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Event::KeyRotated { key } => ("key_rotated", format!("to {key}")),
         Event::Landed { commit } => ("landed", short_sha(commit).into()),
         Event::LandRefused { unmet } => {
-            ("not_landed", unmet.iter().map(|unmet| &*unmet.problem).collect::<Vec<_>>().join("\n"))
+            ("land_refused", unmet.iter().map(|unmet| &*unmet.problem).collect::<Vec<_>>().join("\n"))
         }
     }
 }

@@ -81,6 +81,23 @@ impl From<ostler_verify::Error> for Problem {
     }
 }
 
+impl From<ostler_forge::Error> for Problem {
+    fn from(error: ostler_forge::Error) -> Self {
+        use ostler_forge::Error;
+        match &error {
+            Error::NotAForge(_) => Self::usage(error),
+            Error::NoToken { host, variable } if variable.starts_with("GH_") => {
+                Self::usage(&error).hint(format!("Export {variable}, or run `gh auth login --hostname {host}`."))
+            }
+            Error::NoToken { variable, .. } => Self::usage(&error).hint(format!("Export {variable}.")),
+            Error::Refused { status: 401 | 404, .. } => {
+                Self::refused(error).hint("Check the number, the remote, and what the token may reach.")
+            }
+            Error::Refused { .. } | Error::Unreachable { .. } => Self::refused(error),
+        }
+    }
+}
+
 impl From<ostler_core::supervisor::Refusal> for Problem {
     fn from(refusal: ostler_core::supervisor::Refusal) -> Self {
         Self::refused(refusal.problem).hint(format!("Try `{}`.", refusal.remedy))

@@ -17,6 +17,7 @@ use crate::{Engine, Result, lock, now};
 /// How long a stopping daemon waits for its runs to save.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(30);
 const RECONCILE_EVERY: Duration = Duration::from_secs(5);
+const FOLLOW_PULLS_EVERY: Duration = Duration::from_secs(120);
 const SWEEP_EVERY: Duration = Duration::from_secs(6 * 60 * 60);
 /// A daemon that lives for a few commands only has no need to sweep.
 const FIRST_SWEEP_AFTER: Duration = Duration::from_secs(60);
@@ -50,7 +51,7 @@ impl Engine {
             driver.salvage_if_at_rest().await
         };
         let under_way = {
-            let _none_half_made = self.creating.write().await;
+            let _none_half_made = lock(&self.creating);
             self.store.runs_under_way()?
         };
         for outcome in futures_util::future::join_all(under_way.into_iter().map(take_up)).await {
@@ -67,6 +68,16 @@ impl Engine {
 
     /// Runs for as long as the daemon does.
     pub(crate) async fn keep_house(self: Arc<Self>) {
+        let follower = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(FOLLOW_PULLS_EVERY).await;
+                follower
+                    .follow_pulls()
+                    .await
+                    .unwrap_or_else(|problem| eprintln!("following pull requests failed: {problem}"));
+            }
+        });
         let mut reconciling = tokio::time::interval_at(tokio::time::Instant::now() + RECONCILE_EVERY, RECONCILE_EVERY);
         let mut sweeping = tokio::time::interval_at(tokio::time::Instant::now() + FIRST_SWEEP_AFTER, SWEEP_EVERY);
         loop {

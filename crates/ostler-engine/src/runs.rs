@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ostler_core::lifecycle::Phase;
 use ostler_core::supervisor::{Command, Input};
 use ostler_git::{Mirror, UserRepo};
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,7 @@ impl Engine {
     }
 
     pub async fn command(self: &Arc<Self>, id: &str, request: CommandRequest) -> Result<RunView> {
+        let id = &if matches!(request.command, Command::Land) { self.current(id)? } else { id.into() };
         let (driver, CommandRequest { id: command_id, caller, mut command, agent, edited_tests }) =
             (self.driver(id)?, request);
         if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
@@ -73,6 +75,12 @@ impl Engine {
         match &command {
             Command::ApproveEdited { .. } => {
                 return Err(Problem::usage("edited tests come as `edited_tests` on an approval"));
+            }
+            Command::Endorse { .. } | Command::RollBack => return Err(Problem::usage("use `approve` or `undo`")),
+            Command::Approve if driver.run().phase == Phase::Done => {
+                let mut repo = launch.site.repo.clone();
+                repo.meet(&caller.environment);
+                command = Command::Endorse { by: repo.preferences().await?.0.email };
             }
             Command::Approve if !edited_tests.is_empty() => command = driver.approval_with(edited_tests).await?,
             Command::Steer { .. } if harness.is_some() => {

@@ -14,7 +14,9 @@ use serde::{Deserialize, Serialize};
 use crate::agent::{AgentKind, AgentRequest, Available};
 use crate::config::{self, Config};
 use crate::context::{Context, Launch, Site};
+use crate::driver::Driver;
 use crate::keys::Accounts;
+use crate::land::Connection;
 use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
 
 /// Far more than any model's context holds.
@@ -43,21 +45,35 @@ pub struct RunRequest {
     pub scope: Vec<String>,
     pub base: Option<String>,
     pub land: bool,
+    /// With none, the settings decide.
+    pub pr: Option<bool>,
+    pub issue: Option<u64>,
     pub no_sandbox: bool,
 }
 
 impl Engine {
-    pub async fn submit(self: &Arc<Self>, request: RunRequest) -> Result<RunView> {
+    pub async fn submit(self: &Arc<Self>, mut request: RunRequest) -> Result<RunView> {
         let caller = &request.caller;
         if let Some(id) = request.id.as_deref().map(|id| self.store.run_created_by(id)).transpose()?.flatten() {
             return self.show(&id);
         }
         self.ensure_space()?;
-        title_of(&request.task)?;
+        request.issue.map_or_else(|| title_of(&request.task).map(drop), |_| Ok(()))?;
         let config = Config::load(&caller.config_file)?;
         compile_globs(&request.scope)?;
         let mut site = Site::of(caller, !request.no_sandbox).await?;
         (site.check, site.scope) = (check_command(request.check.as_deref())?, request.scope.clone());
+        if let Some(number) = request.issue {
+            let issue = Connection::open(&site.repo, config.remote(), &config, &caller.environment)
+                .await?
+                .forge
+                .issue(number)
+                .await?;
+            if issue.is_pull_request {
+                return Err(Problem::usage(format!("#{number} is a pull request, not an issue")));
+            }
+            request.task = [issue.title, issue.body, std::mem::take(&mut request.task)].join("\n\n").trim().into();
+        }
         let (current_branch, uncommitted) = tokio::try_join!(site.repo.current_branch(), site.repo.uncommitted())?;
         let (base_branch, base) = find_base(&site, request.base.as_ref(), current_branch.as_ref()).await?;
         let is_checked_out = current_branch.as_ref() == Some(&base_branch);
@@ -123,6 +139,8 @@ impl Engine {
             review_rounds: request.rounds.unwrap_or(1),
             land: request.land,
             sandboxed: site.sandboxed,
+            intent: request.issue.map(|number| format!("#{number}")),
+            ..Order::default()
         };
         let directory = caller.directory.canonicalize()?;
         let subfolder = directory.strip_prefix(&site.repo.worktree).unwrap_or(Path::new("")).into();
@@ -132,31 +150,48 @@ impl Engine {
             fallback,
             subfolder,
             on_secret,
+            remote: None,
             accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
         };
-        // Until the run has been set going, it must not be taken for one that is adrift.
-        let _creating = self.creating.read().await;
-        let id = self.create(
-            Run::new(order, caps),
-            &Intent { request: request.id, task: request.task, launch: serde_json::to_string(&launch)? },
-        )?;
-        lock(&self.callers).insert(id.clone(), request.caller);
-
-        let driver = self.driver(&id)?;
-        driver.set_context(Context { launch, config, verifier, upstreams });
+        let (mut run, mut context) = (Run::new(order, caps), Context { launch, config, verifier, upstreams });
+        if context.wants_pull(request.pr, &project)? {
+            context.prepare_for_pull(&mut run, caller).await?;
+        }
+        let intent =
+            Intent { request: request.id, task: request.task, launch: serde_json::to_string(&context.launch)? };
         let unseen = if request.include_dirty { &[][..] } else { &uncommitted };
-        notes_on(&project, unseen).for_each(|note| driver.tell(Input::Note(note)));
-        driver.feed(Input::Created)?;
-        driver.view()
+        let prepare = |driver: &Arc<Driver>| {
+            driver.set_context(context);
+            notes_on(&project, unseen).for_each(|note| driver.tell(Input::Note(note)));
+        };
+        self.start_run(run, &intent, Some(request.caller), prepare)?.view()
     }
 
-    fn create(&self, mut run: Run, intent: &Intent) -> Result<String> {
-        loop {
-            run.order.id = crate::random_name(6);
-            if self.store.create_run(&run, intent)? {
-                return Ok(run.order.id);
-            }
+    /// Stores the run under a new id, and sets it going.
+    pub(crate) fn start_run(
+        self: &Arc<Self>,
+        mut run: Run,
+        intent: &Intent,
+        caller: Option<Caller>,
+        prepare: impl FnOnce(&Arc<Driver>),
+    ) -> Result<Arc<Driver>> {
+        let _creating = lock(&self.creating);
+        if let Some(id) =
+            intent.request.as_deref().map(|request| self.store.run_created_by(request)).transpose()?.flatten()
+        {
+            return self.driver(&id);
         }
+        run.order.id = crate::random_name(6);
+        while !self.store.create_run(&run, intent)? {
+            run.order.id = crate::random_name(6);
+        }
+        let driver = self.driver(&run.order.id)?;
+        let needs_key = self.launch(&run.order.id)?.accounts.is_some()
+            && caller.as_ref().is_none_or(|caller| !matches!(Accounts::of(caller), Ok(Some(_))));
+        caller.into_iter().filter(|_| !needs_key).for_each(|caller| driver.remember(caller));
+        prepare(&driver);
+        driver.feed(if needs_key { Input::Restarted { needs_key } } else { Input::Created })?;
+        Ok(driver)
     }
 
     /// Copies the hidden tests into Ostler's state, so that a later edit cannot change what judges the run.

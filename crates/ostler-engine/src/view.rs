@@ -1,6 +1,7 @@
 //! A run as every door shows it.
 
 use ostler_core::lifecycle::Phase;
+use ostler_core::proposal::Pull;
 use ostler_core::run::{Caps, Decision, Landing, Reason, Run, Tier, Unmet, Waiting};
 use ostler_core::verdict::{Exception, FindingKind, Verdict};
 use ostler_core::{Millis, name_of};
@@ -40,6 +41,14 @@ pub struct RunView {
     pub branch: Option<String>,
     pub landed: Option<String>,
     pub unmet: Vec<Unmet>,
+    pub rolled_back: bool,
+    pub approvals: Vec<String>,
+    pub pull_request: Option<Pull>,
+    /// The run whose work was sent back to this one.
+    pub follows: Option<String>,
+    /// The run that has taken this one's place.
+    pub followed_by: Option<String>,
+    pub reverts: Option<String>,
     pub cost_micro_usd: Option<u64>,
     pub cost_estimated: bool,
     pub tokens_in: u64,
@@ -80,6 +89,7 @@ pub struct Review {
 impl Engine {
     pub(crate) fn view(&self, run: Run, step: Option<String>) -> Result<RunView> {
         let order = &run.order;
+        let followed_by = self.successor(&run)?;
         Ok(RunView {
             id: order.id.clone(),
             title: order.title.clone(),
@@ -93,7 +103,19 @@ impl Engine {
             settled: run.is_settled(),
             step: step.filter(|_| !run.is_settled()),
             decision: question(&run),
-            next: next_commands(&run),
+            next: followed_by
+                .as_ref()
+                .map_or_else(|| next_commands(&run), |later| vec![format!("ostler wait {later}")]),
+            followed_by,
+            follows: order.follows.as_ref().and_then(|follows| follows.runs.last().cloned()),
+            reverts: order.reverts.clone(),
+            rolled_back: run.landing == Landing::RolledBack,
+            approvals: run
+                .approvers(run.verdict.as_ref().and_then(|verdict| verdict.patch.as_deref()))
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+            pull_request: run.pull.clone(),
             branch: run.published.then(|| run.branch()),
             head: Some(run.work.head.clone()).filter(|head| *head != order.base),
             landed: run.landed().map(Into::into),
@@ -153,6 +175,7 @@ fn next_commands(run: &Run) -> Vec<String> {
             run.spend.tokens().max(caps.tokens.unwrap_or(0)).max(100_000).saturating_mul(2)
         ),
         Some(Reason::TimeCap) => format!("resume ID --max-time {}m", caps.time_ms.div_ceil(30_000)),
+        _ if run.out_of_attempts() && run.order.agent == "none" => "resume ID --attempts 1 --agent NAME".into(),
         _ if run.out_of_attempts() => format!("resume ID --attempts {}", run.attempts + 1),
         _ => "resume ID".into(),
     };
@@ -161,8 +184,11 @@ fn next_commands(run: &Run) -> Vec<String> {
         (Some(Decision::Tests), ..) => vec!["diff ID", "approve ID", "reject ID"],
         (Some(Decision::Exception), ..) => vec!["diff ID", &resume, "approve ID"],
         (Some(Decision::Ship), ..) => vec!["diff ID", "ship ID"],
-        (_, Phase::Done, Landing::Landed(_)) => vec!["diff ID"],
-        (_, Phase::Done, Landing::NotAsked | Landing::Refused(_)) => vec!["land ID", "diff ID"],
+        (_, Phase::Done, Landing::Landed(_)) => vec!["diff ID", "undo ID"],
+        (_, Phase::Done, Landing::NotAsked) if run.pull.as_ref().is_some_and(|pull| pull.mergeable == Some(false)) => {
+            vec!["revise ID"]
+        }
+        (_, Phase::Done, Landing::NotAsked | Landing::Refused(_) | Landing::RolledBack) => vec!["land ID", "diff ID"],
         (_, Phase::NoChange, _) => vec!["logs ID"],
         (_, Phase::Failed, _) if run.work.draft.is_some() || run.work.head != run.order.start => {
             vec!["logs ID", "diff ID"]

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
+use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
@@ -25,6 +26,7 @@ pub(crate) struct Git {
     command: Command,
     name: String,
     input: Option<Vec<u8>>,
+    time_max: Duration,
 }
 
 impl Git {
@@ -52,7 +54,7 @@ impl Git {
         command.env_clear().env("LC_ALL", "C").env("GIT_TERMINAL_PROMPT", "0").env("GIT_NO_REPLACE_OBJECTS", "1");
         command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { command, name: String::new(), input: None }
+        Self { command, name: String::new(), input: None, time_max: Duration::MAX }
     }
 
     pub fn within(mut self, directory: &Path) -> Self {
@@ -68,6 +70,12 @@ impl Git {
     pub fn setting(mut self, setting: &str) -> Self {
         self.command.args(["-c", setting]);
         self
+    }
+
+    /// For a command that could wait for ever on a network or a person.
+    pub fn limited_to(mut self, time_max: Duration) -> Self {
+        self.command.kill_on_drop(true);
+        Self { time_max, ..self }
     }
 
     pub fn signed_by(self, identity: &Identity) -> Self {
@@ -110,7 +118,13 @@ impl Git {
                 let _ = stdin.write_all(&input).await;
             }
         };
-        Ok(tokio::join!(feed, child.wait_with_output()).1?)
+        let late = |_| Error::Failed {
+            command: self.name.clone(),
+            stderr: format!("it took over {} s", self.time_max.as_secs()),
+        };
+        Ok(tokio::time::timeout(self.time_max, async { tokio::join!(feed, child.wait_with_output()).1 })
+            .await
+            .map_err(late)??)
     }
 
     pub fn failure(&self, output: &Output) -> Error {

@@ -140,30 +140,6 @@ impl History<'_> {
         }
         Ok(blobs)
     }
-
-    /// Writes `commits`, which are newest first, again with the messages that `reword` gives. Trees, people and dates
-    /// stay, and so does any commit that needs no change. Gives the new id of each.
-    pub async fn reword(self, commits: &[Commit], reword: impl Fn(&Commit) -> String) -> Result<Vec<String>> {
-        let mut ids = BTreeMap::<&String, String>::new();
-        for commit in commits.iter().rev() {
-            let parents = commit.parents.iter().map(|parent| ids.get(parent).unwrap_or(parent).clone()).collect();
-            let again = Commit { parents, message: reword(commit), ..commit.clone() };
-            ids.insert(&commit.id, if again == *commit { again.id } else { again.write(self.git(), &[]).await? });
-        }
-        Ok(commits.iter().map(|commit| ids[&commit.id].clone()).collect())
-    }
-}
-
-impl Commit {
-    pub(crate) async fn write(&self, mut git: Git, flags: &[&str]) -> Result<String> {
-        for (role, [name, email, date]) in [("AUTHOR", &self.author), ("COMMITTER", &self.committer)] {
-            let name = Some(name.trim()).filter(|name| !name.is_empty()).unwrap_or("unknown");
-            git = git.env(&format!("GIT_{role}_NAME"), name).env(&format!("GIT_{role}_EMAIL"), email);
-            git = if date.is_empty() { git } else { git.env(&format!("GIT_{role}_DATE"), format!("@{date}")) };
-        }
-        let parents = self.parents.iter().flat_map(|parent| ["-p", parent]);
-        git.args(["commit-tree", &self.tree]).args(flags).args(parents).input(&*self.message).line().await
-    }
 }
 
 /// Where a line came from.

@@ -1,4 +1,4 @@
-//! Moves a branch of the user's forward, keeping their uncommitted work, or changes nothing.
+//! Moves a branch of the user's, keeping their uncommitted work, or changes nothing.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -21,11 +21,15 @@ pub enum Blocked {
 struct Worktree<'a> {
     repo: &'a UserRepo,
     path: PathBuf,
+    /// Ostler's, which hold a commit that the user has yet to receive.
+    objects: PathBuf,
     filters_off: Vec<String>,
+    /// A copy of the index, where nothing may change.
+    trial_index: Option<PathBuf>,
 }
 
 impl UserRepo {
-    /// Moves `branch` from `from` to its descendant `to`.
+    /// Moves `branch` from `from` to `to`.
     ///
     /// `absorbed` lists uncommitted changes that `to` already builds on. Where a file still holds just that, it is
     /// no obstacle.
@@ -41,7 +45,7 @@ impl UserRepo {
             return Ok(Err(Blocked::Busy(busy)));
         }
         self.receive(mirror, to, from).await?;
-        let worktree = self.worktree_of(&name).await?;
+        let worktree = self.worktree_of(&name, mirror).await?;
         let mut staged_before = None;
         if let Some(worktree) = &worktree {
             match worktree.update(&mirror.changes(from, to).await?, absorbed, (from, to)).await? {
@@ -49,14 +53,35 @@ impl UserRepo {
                 Err(blocked) => return Ok(Err(blocked)),
             }
         }
-        let Err(error) = self.shared_git().args(["update-ref", "-m", "ostler: land", &name, to, from]).run().await
-        else {
+        let Err(error) = self.shared_git().args(["update-ref", "-m", "ostler", &name, to, from]).run().await else {
             return Ok(Ok(()));
         };
         if let (Some(worktree), Some(tree)) = (&worktree, &staged_before) {
             worktree.git().args(["read-tree", "-m", "-u", to, tree]).run().await?;
         }
         if self.branch_tip(branch).await?.as_deref() == Some(from) { Err(error) } else { Ok(Err(Blocked::Moved)) }
+    }
+
+    /// What would keep [`Self::advance`] from moving the branch. It changes nothing.
+    pub async fn obstacle(
+        &self,
+        mirror: &Mirror,
+        branch: &str,
+        (from, to): (&str, &str),
+        absorbed: &[Change],
+    ) -> Result<Option<Blocked>> {
+        let name = format!("refs/heads/{branch}");
+        if let Some(busy) = self.busy_with(&name) {
+            return Ok(Some(Blocked::Busy(busy)));
+        }
+        let Some(worktree) = self.worktree_of(&name, mirror).await? else { return Ok(None) };
+        let (scratch, query) = (tempfile::tempdir()?, ["rev-parse", "--path-format=absolute", "--git-path", "index"]);
+        crate::checkout::copy_index(
+            Path::new(&worktree.git().args(query).line().await?),
+            &scratch.path().join("index"),
+        )?;
+        let worktree = Worktree { trial_index: Some(scratch.path().join("index")), ..worktree };
+        Ok(worktree.update(&mirror.changes(from, to).await?, absorbed, (from, to)).await?.err())
     }
 
     fn busy_with(&self, name: &str) -> Option<PathBuf> {
@@ -71,7 +96,7 @@ impl UserRepo {
         })
     }
 
-    async fn worktree_of(&self, name: &str) -> Result<Option<Worktree<'_>>> {
+    async fn worktree_of(&self, name: &str, mirror: &Mirror) -> Result<Option<Worktree<'_>>> {
         let listed = self.shared_git().args(["worktree", "list", "--porcelain", "-z"]).bytes().await?;
         let (mut location, wanted) = (None, format!("branch {name}"));
         let found = fields(&listed).any(|field| {
@@ -86,13 +111,23 @@ impl UserRepo {
         let keys = self.git_in(&path).args(query).line_if_any().await?.unwrap_or_default();
         let filters_off =
             keys.lines().filter(|key| !key.starts_with("filter.lfs.")).map(|key| format!("{key}=")).collect();
-        Ok(Some(Worktree { repo: self, path, filters_off }))
+        Ok(Some(Worktree {
+            repo: self,
+            path,
+            objects: mirror.root.join("work.git/objects"),
+            filters_off,
+            trial_index: None,
+        }))
     }
 }
 
 impl Worktree<'_> {
     fn git(&self) -> Git {
         let git = self.repo.git_in(&self.path).env("GIT_LITERAL_PATHSPECS", "1");
+        let git = self
+            .trial_index
+            .iter()
+            .fold(git, |git, index| git.env("GIT_INDEX_FILE", index).setting("core.splitIndex=false"));
         self.filters_off.iter().fold(git, |git, setting| git.setting(setting))
     }
 
@@ -131,6 +166,9 @@ impl Worktree<'_> {
         if !overlap.is_empty() {
             return Ok(Err(Blocked::Overlap(overlap)));
         }
+        if self.trial_index.is_some() {
+            return Ok(Ok(from.into()));
+        }
         if adopted.is_empty() {
             self.git().args(["read-tree", "-m", "-u", from, to]).run().await?;
             return Ok(Ok(from.into()));
@@ -143,7 +181,8 @@ impl Worktree<'_> {
         if !changes.iter().all(|change| staged.contains(&change.path)) {
             return Ok(false);
         }
-        let differing = self.git().args(["diff-index", "--cached", "--name-only", "-z", to]).paths().await?;
+        let query = self.git().env("GIT_ALTERNATE_OBJECT_DIRECTORIES", &self.objects);
+        let differing = query.args(["diff-index", "--cached", "--name-only", "-z", to]).paths().await?;
         Ok(!changes.iter().any(|change| differing.contains(&change.path)))
     }
 

@@ -6,6 +6,10 @@ use crate::{History, Identity, Result, UserRepo};
 
 pub const NOTES_REF: &str = "refs/notes/ostler";
 
+/// Texts, each with the keys that it is filed under.
+#[derive(Debug, Clone, Default)]
+pub struct Note(pub Vec<(String, Vec<String>)>);
+
 impl UserRepo {
     /// An id of the right length to file a note under, for a name that is no object's.
     pub fn note_key(&self, name: &str) -> String {
@@ -13,18 +17,26 @@ impl UserRepo {
         hex::encode(&sha2::Sha256::digest(name)[..if self.object_format == "sha1" { 20 } else { 32 }])
     }
 
-    /// Files one note under each of `keys`. It fails, and changes nothing, if the notes move meanwhile.
-    pub async fn add_note(&self, keys: &[String], note: &str, subject: &str) -> Result<()> {
-        let is_loose = self.git_dir.join(NOTES_REF).is_file();
+    /// It fails, and changes nothing, if the notes move meanwhile.
+    pub async fn add_notes(&self, notes: &[Note]) -> Result<()> {
+        self.add_notes_to(NOTES_REF, notes).await
+    }
+
+    pub(crate) async fn add_notes_to(&self, reference: &str, notes: &[Note]) -> Result<()> {
+        let is_loose = self.git_dir.join(reference).is_file();
         let exists = is_loose
-            || self.shared_git().args(["rev-parse", "-q", "--verify", NOTES_REF]).line_if_any().await?.is_some();
-        let Identity { name, email } = Identity::default();
-        let mut script = format!("blob\nmark :1\ndata {}\n{note}\n\n", note.len() + 1);
-        script += &format!("commit {NOTES_REF}\ncommitter {name} <{email}> now\ndata {}\n{subject}\n", subject.len());
-        script += &if exists { format!("from {NOTES_REF}^0\n") } else { String::new() };
-        for [flat, fanned, deep] in keys.iter().map(|key| spellings(key)) {
-            script += &format!("D {flat}\nD {deep}\nM 100644 :1 {fanned}\n");
+            || self.shared_git().args(["rev-parse", "-q", "--verify", reference]).line_if_any().await?.is_some();
+        let (Identity { name, email }, mut script) = (Identity::default(), String::new());
+        let mut commit =
+            format!("commit {reference}\ncommitter {name} <{email}> now\ndata <<END\nSign for a change\nEND\n");
+        commit.extend(exists.then(|| format!("from {reference}^0\n")));
+        for ((text, keys), mark) in notes.iter().flat_map(|note| &note.0).zip(1..) {
+            script += &format!("blob\nmark :{mark}\ndata {}\n{text}\n\n", text.len() + 1);
+            for [flat, fanned, deep] in keys.iter().map(|key| spellings(key)) {
+                commit += &format!("D {flat}\nD {deep}\nM 100644 :{mark} {fanned}\n");
+            }
         }
+        script += &commit;
         self.shared_git().args(["fast-import", "--quiet", "--date-format=now"]).input(script).run().await
     }
 

@@ -1,4 +1,4 @@
-//! The user's own repository. Only [`UserRepo::create_branch`] and landing change it.
+//! The user's own repository.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 use crate::command::{Git, fields, path};
 use crate::{Error, Result};
 
-/// The variables by which git finds itself, the user's configuration and the user's name.
-const GIT_VARIABLES: [&str; 9] = [
+/// The variables by which git finds itself, the user's configuration, their name and their signing key.
+const GIT_VARIABLES: [&str; 12] = [
+    "SSH_AUTH_SOCK",
+    "GNUPGHOME",
+    "GPG_TTY",
     "PATH",
     "HOME",
     "XDG_CONFIG_HOME",
@@ -54,10 +57,13 @@ pub struct UserRepo {
     environment: BTreeMap<String, String>,
 }
 
+fn git_variables(caller: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    caller.clone().into_iter().filter(|(name, _)| GIT_VARIABLES.contains(&name.as_str())).collect()
+}
+
 impl UserRepo {
     pub async fn discover(directory: &Path, caller: &BTreeMap<String, String>) -> Result<Self> {
-        let mut environment = caller.clone();
-        environment.retain(|name, _| GIT_VARIABLES.contains(&name.as_str()));
+        let environment = git_variables(caller);
         let query = ["--path-format=absolute", "--show-toplevel", "--git-common-dir", "--show-object-format"];
         let answer = match Git::as_user(directory, &environment).args(["rev-parse"]).args(query).line().await {
             Err(Error::Failed { stderr, .. }) if stderr.contains("not a git repository") => String::new(),
@@ -72,6 +78,11 @@ impl UserRepo {
             object_format: object_format.into(),
             environment,
         })
+    }
+
+    /// Takes another caller's variables, since an SSH agent's socket does not last.
+    pub fn meet(&mut self, caller: &BTreeMap<String, String>) {
+        self.environment = git_variables(caller);
     }
 
     pub(crate) fn git_in(&self, directory: &Path) -> Git {
@@ -94,10 +105,13 @@ impl UserRepo {
     }
 
     pub async fn branch_tip(&self, branch: &str) -> Result<Option<String>> {
-        let query = ["for-each-ref", "--format=%(objectname) %(refname)", &format!("refs/heads/{branch}")];
-        let listed = self.shared_git().args(query).line().await?;
-        let suffix = format!(" refs/heads/{branch}");
-        Ok(listed.lines().find_map(|line| line.strip_suffix(&suffix)).map(Into::into))
+        self.tip(&format!("refs/heads/{branch}")).await
+    }
+
+    pub async fn tip(&self, reference: &str) -> Result<Option<String>> {
+        let listed =
+            self.shared_git().args(["for-each-ref", "--format=%(objectname) %(refname)", reference]).line().await?;
+        Ok(listed.lines().find_map(|line| line.strip_suffix(reference)?.strip_suffix(' ')).map(Into::into))
     }
 
     pub async fn resolve(&self, revision: &str) -> Result<Option<String>> {

@@ -13,8 +13,9 @@ use axum::{Json, Router};
 use ostler_core::verdict::Verdict;
 use ostler_engine::record::PublicKey;
 use ostler_engine::{
-    Caller, CheckRequest, CommandRequest, CostReport, Cursor, Diagnosis, Engine, HarnessState, LogPage, Problem,
-    ProblemKind, RunRequest, RunView, SpaceReport, TASK_BYTES_MAX, TestFiles,
+    Caller, CheckRequest, CommandRequest, CostReport, Cursor, Diagnosis, DryRun, Engine, HarnessState, LogPage,
+    Problem, ProblemKind, ProposeRequest, ReviseRequest, RunRequest, RunView, SpaceReport, TASK_BYTES_MAX, TestFiles,
+    UndoRequest, Undone,
 };
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
@@ -116,6 +117,11 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/runs/{id}", get(show))
         .route("/v1/runs/{id}/log", get(log))
         .route("/v1/runs/{id}/diff", get(diff))
+        .route("/v1/runs/{id}/dry-run", post(dry_run))
+        .route("/v1/runs/{id}/revise", post(revise))
+        .route("/v1/runs/{id}/publish", post(publish))
+        .route("/v1/proposals", post(propose))
+        .route("/v1/undo", post(undo))
         .route("/v1/runs/{id}/commands", post(command))
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(daemon.clone());
@@ -221,4 +227,24 @@ async fn public_key(State(daemon): Shared) -> Reply<PublicKey> {
 
 async fn rotate_key(State(daemon): Shared) -> Reply<PublicKey> {
     Ok(Json(daemon.engine.rotate_key()?))
+}
+
+async fn dry_run(State(daemon): Shared, Path(id): Path<String>, Json(caller): Json<Caller>) -> Reply<DryRun> {
+    Ok(Json(daemon.engine.dry_run(&id, caller).await?))
+}
+
+async fn revise(State(daemon): Shared, Path(id): Path<String>, Json(request): Json<ReviseRequest>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.revise(&id, request).await?))
+}
+
+async fn publish(State(daemon): Shared, Path(id): Path<String>, Json(caller): Json<Caller>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.publish(&id, caller).await?))
+}
+
+async fn propose(State(daemon): Shared, Json(request): Json<ProposeRequest>) -> Reply<RunView> {
+    Ok(Json(daemon.engine.propose(request).await?))
+}
+
+async fn undo(State(daemon): Shared, Json(request): Json<UndoRequest>) -> Reply<Undone> {
+    Ok(Json(daemon.engine.undo(request).await?))
 }

@@ -122,6 +122,13 @@ impl Store {
             .is_empty())
     }
 
+    /// The run that last landed as this commit.
+    pub fn run_landed_as(&self, commit: &str) -> Result<Option<String>> {
+        let query =
+            "SELECT run FROM operations WHERE verb = 'landed' AND body ->> 'commit' = ? ORDER BY seq DESC LIMIT 1";
+        Ok(self.strings(query, [commit])?.pop())
+    }
+
     /// Newest first.
     pub fn find_operations(&self, filter: &Filter) -> Result<Vec<Operation>> {
         // The narrowest index is named, since SQLite keeps no statistics to choose by.

@@ -109,6 +109,21 @@ impl Store {
         self.strings("SELECT id FROM runs WHERE NOT at_rest ORDER BY number", [])
     }
 
+    pub fn note_pass(&self, repo: &str, check: &str, tree: &str, is_flaky: bool) -> Result<()> {
+        let insert = "INSERT OR IGNORE INTO passes VALUES (?, ?, ?, ?)";
+        self.write(|db| Ok(db.prepare_cached(insert)?.execute(params![repo, check, tree, is_flaky]).map(drop)?))
+    }
+
+    /// Of a check's latest passes on other trees than this: how many were flaky, and how many there are.
+    pub fn flakes(&self, repo: &str, check: &str, tree: &str, limit: u32) -> Result<(u32, u32)> {
+        let query = "SELECT coalesce(sum(flaky), 0), count(*)
+                     FROM (SELECT flaky FROM passes WHERE repo = ? AND name = ? AND tree != ? ORDER BY rowid DESC LIMIT ?)";
+        Ok(self
+            .connection()
+            .prepare_cached(query)?
+            .query_row(params![repo, check, tree, limit], |row| row.try_into())?)
+    }
+
     pub fn forget_failures(&self, repo: &str) -> Result<Vec<String>> {
         self.strings("DELETE FROM known_failures WHERE repo = ? RETURNING subject", [repo])
     }

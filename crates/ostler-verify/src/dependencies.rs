@@ -39,6 +39,21 @@ pub(crate) async fn describe(verifier: &Verifier, changes: &[Change]) -> Result<
     Ok(changes.iter().zip(sides).filter_map(describe).collect())
 }
 
+/// The names that manifests gain, whether or not a lockfile has them.
+pub(crate) async fn newly_declared(verifier: &Verifier, changes: &[Change]) -> Result<BTreeSet<String>> {
+    let changes: Vec<&Change> = changes.iter().filter(|change| is_dependency_file(&change.path)).collect();
+    let names = |path: &Path, text: &str| -> BTreeSet<String> {
+        let entries = declared(path, text).unwrap_or_default();
+        entries.iter().filter_map(|entry| Some(pattern!(r"^[@\w./-]+").find(entry)?.as_str().into())).collect()
+    };
+    let sides = verifier.both_sides(&changes).await?;
+    Ok(changes
+        .iter()
+        .zip(sides)
+        .flat_map(|(change, (before, after))| &names(&change.path, &after) - &names(&change.path, &before))
+        .collect())
+}
+
 /// `None` for a file that is not read entry by entry, such as a lockfile.
 fn declared(path: &Path, text: &str) -> Option<BTreeSet<String>> {
     let manifest: Value = match file_name(path) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use globset::GlobSet;
 use ostler_git::Entry;
 
-use crate::settings::{self, Check, Limits, Requirement, Settings, Switchable, compile_globs, parse_toml};
+use crate::settings::{self, Check, Limits, Settings, Switchable, compile_globs, parse_toml};
 use crate::{Error, Result, Verifier, detect};
 
 /// Enough for the base and the candidates of the runs under way. A large tree's listing takes megabytes.
@@ -25,7 +25,7 @@ pub struct Project {
     pub checks_detected: bool,
     pub setup: Option<String>,
     pub limits: Limits,
-    pub land_requires: Vec<Requirement>,
+    pub land: ostler_core::policy::Policy,
     pub record: settings::RecordSettings,
     pub setup_detected: bool,
     pub(crate) files: Arc<Files>,
@@ -77,7 +77,7 @@ impl Verifier {
             setup,
             setup_detected,
             limits: settings.limits,
-            land_requires: settings.land.require,
+            land: settings.land,
             record: settings.record,
             files,
             protected: compile_globs(&settings.protected)?,

@@ -24,7 +24,7 @@ pub(crate) struct Settings {
     pub scope: Vec<String>,
     pub tests: Tests,
     pub limits: Limits,
-    pub land: Land,
+    pub land: ostler_core::policy::Policy,
     pub record: RecordSettings,
 }
 
@@ -73,20 +73,6 @@ pub struct Limits {
     pub max_usd: Option<f64>,
     pub max_tokens: Option<u64>,
     pub max_time: Option<Span>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Land {
-    pub require: Vec<Requirement>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Requirement {
-    ChecksGreen,
-    RedGreen,
-    Reviewed,
 }
 
 /// A duration written like `90s` or `1h 30m`.

@@ -224,7 +224,11 @@ impl Verifier {
     }
 
     async fn onto_base(&self, request: &Request<'_>, commit: &str) -> Result<Merge> {
-        let Request { base, origin, .. } = *request;
+        self.bring_onto(request.base, request.origin, commit, request.merge_message).await
+    }
+
+    /// `commit`, which began from `origin`, together with `base`.
+    pub async fn bring_onto(&self, base: &str, origin: &str, commit: &str, merge_message: &str) -> Result<Merge> {
         let (is_intact, has_base) = match base == origin {
             true => (true, true),
             false => {
@@ -238,7 +242,7 @@ impl Verifier {
         if has_base {
             return Ok(Merge::Clean { commit: commit.into() });
         }
-        Ok(self.mirror.merge(request.base, commit, request.merge_message, &self.identity).await?)
+        Ok(self.mirror.merge(base, commit, merge_message, &self.identity).await?)
     }
 }
 

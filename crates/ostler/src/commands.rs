@@ -21,9 +21,9 @@ use crate::places::Places;
 use crate::record::Desk;
 use crate::{daemon, demo, editor, harness, login, render, service};
 
-struct Session {
-    client: Client,
-    output: Output,
+pub struct Session {
+    pub client: Client,
+    pub output: Output,
 }
 
 pub async fn execute(command: Command, output: Output) -> Result<Exit> {
@@ -34,7 +34,7 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::List { all, limit } => session.list(all, limit).await,
         Command::Show(target) => session.show(target).await,
         Command::Diff { target, stat } => session.diff(target, stat).await,
-        Command::Land(target) => session.land(target).await,
+        Command::Landing(command) => session.landing(command).await,
         Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
         Command::Wait(target) => session.wait(target).await,
         Command::Approve { answer, edit, edited } => session.approve(answer, edit, edited).await,
@@ -71,25 +71,25 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
 }
 
 impl Session {
-    async fn id(&mut self, target: Target) -> Result<String> {
+    pub async fn id(&mut self, target: Target) -> Result<String> {
         self.client
             .post_until_answered("/v1/runs/resolve", &Lookup { caller: self.client.caller.clone(), prefix: target.id })
             .await
     }
 
-    fn report(&self, run: &RunView) -> Exit {
+    pub fn report(&self, run: &RunView) -> Exit {
         self.output.print(run, render::run);
         run.into()
     }
 
     /// Follows a run that this command set going.
-    async fn attend(&mut self, run: RunView, cursor: Cursor, detach: bool) -> Result<Exit> {
+    pub async fn attend(&mut self, run: RunView, cursor: Cursor, detach: bool) -> Result<Exit> {
         if detach {
             self.report(&run);
             return Ok(Exit::Done);
         }
         let attention = Attention { asks: !self.output.json, halts_on_interrupt: true };
-        let run = follow::follow(&mut self.client, &run.id, cursor, attention).await?;
+        let run = follow::follow_proposal(&mut self.client, &run.id, cursor, attention).await?;
         Ok(self.report(&run))
     }
 
@@ -110,7 +110,9 @@ impl Session {
             holdout: run.judging.holdout,
             scope: run.judging.scope,
             base: run.base,
-            land: run.land,
+            land: run.publishing.land,
+            pr: run.publishing.pr(),
+            issue: run.issue,
             no_sandbox: run.judging.no_sandbox,
         };
         let started: RunView = self.client.post_until_answered("/v1/runs", &request).await?;
@@ -136,9 +138,9 @@ impl Session {
     async fn answer_with(&mut self, answer: Answer, request: CommandRequest) -> Result<Exit> {
         let id = self.id(answer.target).await?;
         let cursor = follow::end_of_log(&mut self.client, &id).await?;
-        let is_refusal = matches!(request.command, RunCommand::Reject { .. });
+        let can_end_here = matches!(request.command, RunCommand::Reject { .. } | RunCommand::Approve);
         let run = follow::send(&mut self.client, &id, request).await?;
-        if is_refusal && run.phase.is_terminal() {
+        if can_end_here && run.phase.is_terminal() {
             self.report(&run);
             return Ok(Exit::Done);
         }
@@ -152,35 +154,17 @@ impl Session {
         Ok(Exit::Done)
     }
 
-    async fn command_and_settle(&mut self, id: &str, command: RunCommand) -> Result<RunView> {
+    pub async fn command_and_settle(&mut self, id: &str, command: RunCommand) -> Result<RunView> {
         let cursor = follow::end_of_log(&mut self.client, id).await?;
         let request = follow::request(&self.client, command);
         follow::send(&mut self.client, id, request).await?;
         follow::follow(&mut self.client, id, cursor, Attention::default()).await
     }
 
-    async fn land(&mut self, target: Target) -> Result<Exit> {
-        let id = self.id(target).await?;
-        let mut run: RunView = self.client.get(&format!("/v1/runs/{id}")).await?;
-        if run.phase != ostler_core::lifecycle::Phase::Done {
-            let unmet = [ostler_core::run::Unmet {
-                requirement: "verified".into(),
-                problem: format!("run {id} is not done ({})", render::state(&run)),
-                remedy: "Only a run that is done can land.".into(),
-                command: run.next.iter().find(|command| !command.contains(" diff ")).cloned(),
-            }];
-            self.output.print(&json!({"id": id, "landed": null, "unmet": unmet}), |_| render::unmet(&unmet));
-            return Ok(Exit::Failed);
-        }
-        run = self.command_and_settle(&id, RunCommand::Land).await?;
-        self.output.print(&json!({"id": id, "landed": run.landed, "unmet": run.unmet}), |_| render::landing(&run));
-        Ok((&run).into())
-    }
-
     async fn wait(&mut self, target: Target) -> Result<Exit> {
         let id = self.id(target).await?;
         let cursor = follow::end_of_log(&mut self.client, &id).await?;
-        let run = follow::follow(&mut self.client, &id, cursor, Attention::default()).await?;
+        let run = follow::follow_proposal(&mut self.client, &id, cursor, Attention::default()).await?;
         Ok(self.report(&run))
     }
 

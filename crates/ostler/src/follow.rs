@@ -91,6 +91,17 @@ pub async fn follow(client: &mut Client, id: &str, mut cursor: Cursor, attention
     }
 }
 
+/// Goes on to each run that the work is sent back to.
+pub async fn follow_proposal(client: &mut Client, id: &str, cursor: Cursor, attention: Attention) -> Result<RunView> {
+    let mut run = follow(client, id, cursor, attention).await?;
+    while let Some(later) = run.followed_by.clone() {
+        let why = run.unmet.first().map(|unmet| format!(": {}", unmet.problem)).unwrap_or_default();
+        progress(&text::plain(&format!("Run {} went back to the agent as run {later}{why}", run.id)));
+        run = follow(client, &later, Cursor::default(), attention).await?;
+    }
+    Ok(run)
+}
+
 async fn show_progress(client: &mut Client, id: &str, cursor: &mut Cursor, spinner: &ProgressBar) -> Result<RunView> {
     let mut step = None;
     loop {

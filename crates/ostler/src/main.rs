@@ -8,6 +8,7 @@ mod demo;
 mod editor;
 mod follow;
 mod harness;
+mod landing;
 mod login;
 mod output;
 mod places;

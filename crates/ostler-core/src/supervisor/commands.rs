@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Effect, Event, Link, Turn};
 use crate::lifecycle::{Phase, Trigger};
+use crate::proposal::Approval;
 use crate::run::{Attempt, CapChanges, Decision, Landing, Reason, Save};
 use crate::text;
 
@@ -33,6 +34,11 @@ pub enum Command {
     },
     Abandon,
     Land,
+    /// Approves a verified change for landing.
+    Endorse {
+        by: String,
+    },
+    RollBack,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -58,6 +64,13 @@ impl Turn<'_> {
         match (command, self.run.decision()) {
             (Command::Land, _) if phase == Phase::Done => self.land(),
             (Command::Land, _) => return Err(self.refusal("has no verified change to land", "show")),
+            (Command::Endorse { by }, _) if phase == Phase::Done => self.endorse(by)?,
+            (Command::Endorse { .. }, _) => return Err(self.refusal("has no verified change to approve", "show")),
+            (Command::RollBack, _) => {
+                let commit = self.run.landed().ok_or_else(|| self.refusal("has not landed", "show"))?;
+                self.run.landing = Landing::Unwinding(commit.into());
+                self.step.effects.push(Effect::RollBack);
+            }
             _ if phase.is_terminal() => return Err(self.refusal("has ended", "show")),
             (Command::Abandon, _) => self.end(Reason::Abandoned, "abandoned by a person"),
             (Command::Halt, _) if phase == Phase::Halted => self.step.events.clear(),
@@ -105,6 +118,21 @@ impl Turn<'_> {
             (Command::Approve | Command::Reject { .. }, None) => {
                 return Err(self.refusal("has nothing that a person can approve or reject", "show"));
             }
+        }
+        Ok(())
+    }
+
+    fn endorse(&mut self, by: String) -> Result<(), Refusal> {
+        if self.run.order.proposed_by.as_ref() == Some(&by) {
+            return Err(self.refusal("is your own proposal, and needs someone else's approval", "show"));
+        }
+        let patch = self.run.verdict.as_ref().and_then(|verdict| verdict.patch.clone());
+        let patch = patch.ok_or_else(|| self.refusal("does not apply to its base", "show"))?;
+        self.run.approvals.retain(|approval| approval.by != by);
+        self.run.approvals.push(Approval { by, patch });
+        if matches!(&self.run.landing, Landing::Refused(unmet) if unmet.iter().any(|unmet| ["approvals", "reviewed"].contains(&&*unmet.requirement)))
+        {
+            self.run.landing = Landing::NotAsked;
         }
         Ok(())
     }
@@ -186,7 +214,7 @@ impl Turn<'_> {
     }
 
     pub(super) fn land(&mut self) {
-        if matches!(self.run.landing, Landing::NotAsked | Landing::Refused(_)) {
+        if matches!(self.run.landing, Landing::NotAsked | Landing::Refused(_) | Landing::RolledBack) {
             self.run.landing = Landing::Pending;
             self.step.effects.push(Effect::Land);
         }

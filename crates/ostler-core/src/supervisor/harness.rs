@@ -193,9 +193,11 @@ impl Turn<'_> {
 
     fn give_up(&mut self) {
         let used = text::count(self.run.attempts as usize, "attempt");
+        let what =
+            if self.run.attempts == 0 { "it does not pass".into() } else { format!("still not right after {used}") };
         let open = self.run.corrections.iter().take(5).filter_map(|correction| correction.lines().next());
         let open: Vec<&str> = open.collect();
-        self.end(Reason::AttemptsExhausted, format!("still not right after {used}\n{}", open.join("\n")));
+        self.end(Reason::AttemptsExhausted, format!("{what}\n{}", open.join("\n")));
     }
 
     pub(super) fn start_building(&mut self, trigger: Trigger) {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lifecycle::{Phase, Trigger};
 use crate::money::Spend;
+use crate::proposal::{Placed, Pull};
 use crate::run::{Landing, Reason, Run, Save, Unmet, Waiting};
 use crate::verdict::{Outcome, Verdict};
 use crate::{Millis, text};
@@ -64,6 +65,14 @@ pub enum Input {
         verdict: Option<Box<Verdict>>,
         result: Result<String, Vec<Unmet>>,
     },
+    /// The branch is about to move.
+    Placing {
+        verdict: Box<Verdict>,
+        placed: Placed,
+    },
+    RolledBack(Result<(), String>),
+    /// How the pull request stands.
+    Pull(Box<Pull>),
     /// The gateway is about to forward a request with this worst case.
     Reserved(Spend),
     Charged {
@@ -102,6 +111,7 @@ pub enum Effect {
     Verify,
     Publish,
     Land,
+    RollBack,
     /// Drop any admission, preparation or verification in flight.
     Cancel,
 }
@@ -123,6 +133,13 @@ pub enum Event {
     Note { text: String },
     Landed { commit: String },
     LandRefused { unmet: Vec<Unmet> },
+    Landing(Placed),
+    QueueChecked { runs: Vec<String>, outcome: Outcome, tree: Option<String> },
+    SentBack { to: String },
+    RolledBack { commit: String, to: String },
+    RollbackRefused { detail: String },
+    RevertProposed { by: String },
+    PullRequest { url: String, state: crate::proposal::PullState, mergeable: Option<bool> },
     Checkpoint { session: String, boundary: String, events: u64 },
     Attested { commit: String, paths: Vec<String> },
     Swept { session: String, events: u64 },
@@ -255,6 +272,7 @@ struct Turn<'a> {
 impl Turn<'_> {
     fn handle(&mut self, input: Input) -> Result<(), Refusal> {
         match input {
+            Input::Created if self.run.phase == Phase::MergeCheck => self.step.effects.push(Effect::Verify),
             Input::Created => self.step.effects.push(Effect::Admit),
             Input::Admitted => {
                 if self.apply(Trigger::Start) {
@@ -274,6 +292,9 @@ impl Turn<'_> {
             Input::Verdict(verdict) => self.verdict(*verdict),
             Input::Published(result) => self.published(result),
             Input::Landed { verdict, result } => self.landed(verdict, result),
+            Input::Placing { verdict, placed } => self.placing(*verdict, placed),
+            Input::RolledBack(result) => self.rolled_back(result),
+            Input::Pull(pull) => self.pull(*pull),
             Input::Reserved(spend) => (self.run.reserved, self.run.metered) = (self.run.reserved.plus(spend), true),
             Input::Charged { reserved, charge } => self.charge(reserved, charge),
             Input::Waiting(waiting) => self.wait(waiting),
@@ -435,6 +456,7 @@ impl Turn<'_> {
             (_, Phase::Checking | Phase::MergeCheck) => self.step.effects.push(Effect::Verify),
             (_, Phase::PrOpen) => self.step.effects.push(Effect::Publish),
             _ if self.run.landing == Landing::Pending => self.step.effects.push(Effect::Land),
+            _ if matches!(self.run.landing, Landing::Unwinding(_)) => self.step.effects.push(Effect::RollBack),
             _ => {}
         }
     }

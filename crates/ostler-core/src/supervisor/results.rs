@@ -4,6 +4,7 @@ use ostler_protocol::{Checked, Empty, Frame, Observation};
 
 use super::{Effect, Event, Link, Turn};
 use crate::lifecycle::{Phase, Trigger};
+use crate::proposal::{Placed, Pull};
 use crate::run::{Attempt, Landing, Reason, Tier, Unmet};
 use crate::verdict::{Outcome, Verdict};
 
@@ -102,5 +103,41 @@ impl Turn<'_> {
         };
         self.step.events.push(event);
         self.run.landing = landing;
+        let landed = self.run.landed().map(str::to_owned);
+        self.run.placed.take_if(|placed| landed.is_some_and(|commit| commit != placed.commit));
+    }
+
+    pub(super) fn placing(&mut self, verdict: Verdict, placed: Placed) {
+        self.record(verdict);
+        self.step.events.push(Event::Landing(placed.clone()));
+        self.run.placed = Some(placed);
+    }
+
+    pub(super) fn rolled_back(&mut self, result: Result<(), String>) {
+        let Landing::Unwinding(commit) = self.run.landing.clone() else { return };
+        let (event, landing) = match result {
+            Ok(()) => {
+                let to = self.run.placed.take().map(|placed| placed.onto).unwrap_or_default();
+                (Event::RolledBack { commit, to }, Landing::RolledBack)
+            }
+            Err(detail) => (Event::RollbackRefused { detail }, Landing::Landed(commit)),
+        };
+        self.step.events.push(event);
+        self.run.landing = landing;
+    }
+
+    pub(super) fn pull(&mut self, pull: Pull) {
+        let is_news =
+            self.run.pull.as_ref().is_none_or(|known| (known.state, known.mergeable) != (pull.state, pull.mergeable));
+        let event = |url| Event::PullRequest { url, state: pull.state, mergeable: pull.mergeable };
+        self.step.events.extend(pull.url.clone().filter(|_| is_news).map(event));
+        // Someone has merged it there.
+        if let (Some(commit), Phase::Done, Landing::NotAsked | Landing::Refused(_)) =
+            (&pull.merged_as, self.run.phase, &self.run.landing)
+        {
+            self.step.events.push(Event::Landed { commit: commit.clone() });
+            (self.run.landing, self.run.placed) = (Landing::Landed(commit.clone()), None);
+        }
+        self.run.pull = Some(pull);
     }
 }

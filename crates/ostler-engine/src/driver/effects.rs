@@ -10,7 +10,6 @@ use ostler_verify::{Oracle, Request};
 use super::{Driver, State, limits};
 use crate::admission::Applicant;
 use crate::context::Context;
-use crate::land::unmet;
 use crate::{Problem, Result, lock};
 
 impl Driver {
@@ -35,27 +34,18 @@ impl Driver {
             Effect::Verify => state.jobs.push(self.start(async move {
                 Input::Verdict(Box::new(driver.verify().await.unwrap_or_else(|problem| driver.unrunnable(&problem))))
             })),
-            // These two change the user's repository, and are never cut short.
+            // These three change the user's repository, and are never cut short.
             Effect::Publish => {
                 drop(self.start(async move {
                     Input::Published(driver.publish().await.map_err(|problem| problem.in_full()))
                 }))
             }
-            Effect::Land => drop(self.start(async move {
-                let landed = async { driver.land(&*driver.context().await?).await }.await;
-                let (verdict, result) = landed.unwrap_or_else(|problem| {
-                    let again = Some(format!("ostler land {}", driver.run().order.id));
-                    (
-                        None,
-                        Err(vec![unmet(
-                            "landing",
-                            problem.message,
-                            problem.hint.as_deref().unwrap_or("Land again."),
-                            again,
-                        )]),
-                    )
-                });
-                Input::Landed { verdict: verdict.map(Box::new), result }
+            Effect::Land => {
+                let at_work = self.hold();
+                tokio::spawn(async move { (driver.land().await, at_work) });
+            }
+            Effect::RollBack => drop(self.start(async move {
+                Input::RolledBack(driver.roll_back().await.map_err(|problem| problem.in_full()))
             })),
         }
     }
@@ -112,13 +102,18 @@ impl Driver {
 
     async fn verify(&self) -> Result<Verdict> {
         let (run, context) = (self.run(), self.context().await?);
-        self.verify_on(&context, &run, &context.base_tip(&run.order.base_branch).await?).await
+        let verdict = self.verify_on(&context, &run, &context.base_tip(&run.order.base_branch).await?).await?;
+        if run.verdict.as_ref() != Some(&verdict) {
+            self.record_checks(&run, &verdict)?;
+        }
+        Ok(verdict)
     }
 
     pub(crate) async fn verify_on(&self, context: &Context, run: &Run, tip: &str) -> Result<Verdict> {
         let (order, site) = (&run.order, &context.launch.site);
         let still_holds = |verdict: &&Verdict| {
             matches!(verdict.outcome, Outcome::Verified | Outcome::NoChange)
+                && verdict.batch.is_empty()
                 && verdict.base == tip
                 && verdict.head == run.work.head
         };
@@ -135,9 +130,7 @@ impl Driver {
             origin: &order.base,
             start: &order.start,
             head: &run.work.head,
-            merge_message: &run.stamp(
-                &ostler_core::text::subject(&format!("Merge {}: {}", run.branch(), order.title)).unwrap_or_default(),
-            ),
+            merge_message: &run.merge_message(),
             oracle,
             holdout: site.holdout.as_deref(),
             scope: &site.scope,
@@ -147,8 +140,7 @@ impl Driver {
         self.set_step(Some("running the checks in a fresh sandbox".into()));
         let verdict = context.verifier.verify(&request).await;
         self.set_step(None);
-        let verdict = verdict?;
-        self.record_checks(run, &verdict).map(|()| verdict)
+        Ok(verdict?)
     }
 
     /// A failure of Ostler's own pauses the run, and loses nothing.
@@ -158,15 +150,23 @@ impl Driver {
         Verdict { findings, ..Verdict::new(Outcome::Unrunnable, &run.order.base, &run.work.head, run.order.sandboxed) }
     }
 
-    async fn publish(&self) -> Result<()> {
+    async fn publish(self: &Arc<Self>) -> Result<()> {
         let (run, context) = (self.run(), self.context().await?);
         let (verifier, branch) = (&context.verifier, run.branch());
         let verdict = run.verdict.as_ref().ok_or_else(|| Problem::internal("the run has no verdict"))?;
+        let attest = async {
+            self.file(&context, &[self.statement(&context, &run, verdict, &run.work.head, None).await?]).await
+        };
         let (created, attested) = tokio::join!(
             verifier.repo.create_branch(&branch, &run.work.head, &verifier.mirror, &run.order.base),
-            self.attest(&context, &run, verdict, &run.work.head)
+            attest
         );
-        Ok(attested.map(|()| created)??)
+        attested.map(|()| created)??;
+        if run.pull.is_some() {
+            self.set_step(Some("opening the pull request".into()));
+            self.open_pull(&context).await?;
+        }
+        Ok(())
     }
 
     pub(crate) fn interrupt(self: &Arc<Self>, reason: Reason, detail: impl Into<String>) {

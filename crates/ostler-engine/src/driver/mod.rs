@@ -6,6 +6,8 @@ mod link;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ostler_core::lifecycle::Phase;
+use ostler_core::proposal::PullState;
 use ostler_core::run::{Reason, Run};
 use ostler_core::supervisor::{Command, Event, Input, Step};
 use ostler_gateway::{Budget, Limits};
@@ -130,7 +132,10 @@ impl Driver {
             state.jobs.drain(..).for_each(|job| job.abort());
             state.permit = None;
         }
-        if state.run.phase.is_terminal() {
+        // Landing can send work back, and an open pull request is followed.
+        let is_followed =
+            state.run.pull.as_ref().is_some_and(|pull| matches!(pull.state, PullState::Unopened | PullState::Open));
+        if state.run.phase.is_terminal() && state.run.is_at_rest() && !(is_followed && state.run.phase == Phase::Done) {
             lock(&self.engine.callers).remove(&state.run.order.id);
         }
         self.announce();
@@ -261,23 +266,42 @@ impl Driver {
         if let Some(context) = lock(&self.context).clone() {
             return Ok(context);
         }
-        let id = self.run().order.id;
-        let (launch, caller) = (self.engine.launch(&id)?, lock(&self.engine.callers).get(&id).cloned());
+        let (is_known, context) = (self.caller().is_some(), self.fresh_context().await?);
+        // After a restart the keys may arrive at any moment, and a context without them must not outlast that.
+        Ok(if is_known { self.set_context(context) } else { Arc::new(context) })
+    }
+
+    pub async fn fresh_context(&self) -> Result<Context> {
+        let (launch, caller) = (self.engine.launch(&self.run().order.id)?, self.caller());
         let config = Config::load(&launch.site.config_file)?;
         let verifier = self.engine.verifier(&launch.site, &config, &caller.clone().unwrap_or_default()).await?;
         let upstreams = caller
             .as_ref()
+            .filter(|_| launch.accounts.is_some())
             .map(Caller::upstreams)
             .transpose()?
-            .filter(|_| launch.accounts.is_some())
             .unwrap_or_default();
-        let context = Context { launch, config, verifier, upstreams };
-        // After a restart the keys may arrive at any moment, and a context without them must not outlast that.
-        Ok(if caller.is_some() { self.set_context(context) } else { Arc::new(context) })
+        Ok(Context { launch, config, verifier, upstreams })
+    }
+
+    pub fn caller(&self) -> Option<Caller> {
+        let id = self.run().order.id;
+        lock(&self.engine.callers).get(&id).cloned()
+    }
+
+    /// Signing, pushing and sending work back all need what the person has now.
+    pub fn meet_to_land(&self, caller: Caller) -> Result<()> {
+        let id = self.run().order.id;
+        let mut launch = self.engine.launch(&id)?;
+        launch.site.repo.meet(&caller.environment);
+        self.engine.store.set_launch(&id, &serde_json::to_string(&launch)?)?;
+        self.remember(caller);
+        Ok(())
     }
 
     pub fn remember(&self, caller: Caller) {
-        lock(&self.engine.callers).insert(self.run().order.id, caller);
+        let id = self.run().order.id;
+        lock(&self.engine.callers).insert(id, caller);
         *lock(&self.context) = None;
     }
 
@@ -285,6 +309,11 @@ impl Driver {
     /// fixing one of those is a usual reason for a pause.
     pub async fn meet(&self, caller: Caller, command: &Command) -> Result<()> {
         let run = self.run();
+        if matches!(command, Command::Land) && run.phase == Phase::Done
+            || matches!(command, Command::Ship) && run.pull.is_some()
+        {
+            return self.meet_to_land(caller);
+        }
         let (id, mut launch) = (&run.order.id, self.engine.launch(&run.order.id)?);
         let is_resume = matches!(command, Command::Resume { .. }) && run.phase.is_paused();
         let is_known = lock(&self.engine.callers).contains_key(id);

@@ -1,10 +1,11 @@
 //! Puts a run's commits and checks on record, and signs for its change.
 
+use ostler_core::money::Spend;
+use ostler_core::proposal::Placed;
 use ostler_core::run::{Run, Save, Tier};
 use ostler_core::supervisor::{Event as RunEvent, Input};
-use ostler_core::text;
 use ostler_core::verdict::{CheckStatus, Verdict};
-use ostler_git::History;
+use ostler_git::{History, Note};
 use ostler_record::{Boundary, Event, Header, Kind, Status};
 use ostler_store::Sessions;
 use ostler_verify::Payloads;
@@ -16,6 +17,12 @@ use crate::context::Context;
 use crate::driver::Driver;
 use crate::session::Session;
 use crate::{Problem, Result, now};
+
+pub(crate) struct Statement {
+    pub note: Note,
+    run: String,
+    event: RunEvent,
+}
 
 impl Driver {
     /// Takes a save as the run's work. Once its author has finished, each of its commits gets the run's trailers.
@@ -29,29 +36,42 @@ impl Driver {
         let (run, history) = (self.run(), History::Copy(&context.verifier.mirror));
         if is_finished && save.head != run.order.start {
             let start = format!("^{}", run.order.start);
-            let mut commits = history.commits(&[&save.head, &start]).await?;
+            let handed_on =
+                format!("^{}", run.order.follows.as_ref().map_or(&run.order.start, |follows| &follows.head));
+            let mut commits = history.commits(&[&save.head, &start, &handed_on]).await?;
             if commits.iter().any(|commit| commit.message != run.stamp(&commit.message)) {
                 // What the agent merged from a newer base is not its own.
                 let base = context.base_tip(&run.order.base_branch).await.unwrap_or(run.order.base.clone());
-                commits = history.commits(&[&save.head, &start, &format!("^{base}")]).await?;
+                commits = history.commits(&[&save.head, &start, &handed_on, &format!("^{base}")]).await?;
             }
-            let ids = history.reword(&commits, |commit| run.stamp(&commit.message)).await?;
-            if let Some(head) = ids.first().filter(|head| **head != save.head) {
+            let messages = commits.iter().map(|commit| run.stamp(&commit.message)).collect();
+            let ids = context.verifier.mirror.rewrite(&commits, messages, None).await?;
+            if let Some(head) = ids.get(&save.head).filter(|head| **head != save.head) {
                 context.verifier.mirror.keep(&run.order.id, &[head]).await?;
                 save.head = head.clone();
             }
             let is_new = |id: &String| {
                 self.engine.store.sessions(Sessions::ThatMade(id), 1).is_ok_and(|makers| makers.is_empty())
             };
-            let made = ids.iter().zip(&commits).rev().filter(|(id, _)| is_new(id));
+            let made = commits.iter().rev().map(|commit| (&ids[&commit.id], commit)).filter(|(id, _)| is_new(id));
             session.record(made.map(|(id, commit)| Event::commit(id, commit.subject(), 0)).collect());
         }
         self.feed(Input::Saved(save))
     }
 
-    /// Adds the checks' results to the run's latest session.
+    /// Adds the checks' results to their history, and to the run's latest session.
     pub(crate) fn record_checks(&self, run: &Run, verdict: &Verdict) -> Result<()> {
         let (store, at) = (&self.engine.store, now());
+        for check in
+            verdict.checks.iter().filter(|check| matches!(check.status, CheckStatus::Passed | CheckStatus::Flaky))
+        {
+            store.note_pass(
+                &run.order.repo,
+                &check.name,
+                verdict.tree.as_deref().unwrap_or_default(),
+                check.status == CheckStatus::Flaky,
+            )?;
+        }
         let Some(session) =
             store.sessions(Sessions::OfRun(&run.order.id), 1)?.pop().filter(|_| !verdict.checks.is_empty())
         else {
@@ -77,28 +97,38 @@ impl Driver {
         Ok(store.append(&session, &events, Some(Boundary::Verdict), at)?)
     }
 
-    /// Signs for `commit`, which `verdict` has passed, and files the statement in the user's notes. Safe to repeat.
-    pub(crate) async fn attest(&self, context: &Context, run: &Run, verdict: &Verdict, commit: &str) -> Result<()> {
+    /// Signs for `commit`, which `verdict` has passed. `placed` says where it landed, if it has.
+    pub(crate) async fn statement(
+        &self,
+        context: &Context,
+        run: &Run,
+        verdict: &Verdict,
+        commit: &str,
+        placed: Option<&Placed>,
+    ) -> Result<Statement> {
         let (verifier, order, store) = (&context.verifier, &run.order, &self.engine.store);
         let (history, repo) = (History::Copy(&verifier.mirror), &verifier.repo);
         let tree = verdict.tree.clone().ok_or_else(|| Problem::internal("the verdict names no tree"))?;
-        let selection = [commit, &format!("^{}", verdict.base), &format!("^{}", order.start)];
+        let (from, to) = placed.map_or((&verdict.base, &tree), |placed| (&placed.onto, &placed.commit));
+        let selection = [commit, &format!("^{from}"), &format!("^{}", order.start)];
         let (patch, commit_sha256, commits, changes, project) = tokio::try_join!(
-            history.patch(&verdict.base, &tree),
+            history.patch(from, to),
             history.commit_digest(commit),
             history.commits(&selection),
-            verifier.mirror.changes(&verdict.base, &tree),
-            async { Ok(verifier.project(&verdict.base).await.ok()) }
+            verifier.mirror.changes(from, to),
+            async { Ok(verifier.project(&verdict.base).await) }
         )?;
+        let project = project?;
+        let sbom = if placed.is_some() { verifier.sbom(&project, commit).await? } else { None };
         // The user's own uncommitted work is part of the change, and not the agent's.
-        let lines =
-            if order.start == order.base { patch.added } else { history.patch(&order.start, &tree).await?.added };
-        let ids = store.sessions(Sessions::OfRun(&order.id), u32::MAX)?;
-        let sessions = ids
-            .iter()
-            .rev()
-            .filter_map(|id| store.session(id).transpose())
-            .collect::<ostler_store::Result<Vec<_>>>()?;
+        let lines = if order.start == order.base { patch.added } else { history.patch(&order.start, to).await?.added };
+        let (runs, mut sessions) = (self.engine.proposal_runs(run)?, Vec::new());
+        for run in &runs {
+            for id in store.sessions(Sessions::OfRun(&run.order.id), u32::MAX)?.iter().rev() {
+                sessions.extend(store.session(id)?);
+            }
+        }
+        let spend = runs.iter().fold(Spend::default(), |sum, run| sum.plus(run.spend));
         let mut models: Vec<String> = sessions.iter().flat_map(|session| session.totals.models.clone()).collect();
         models.sort();
         models.dedup();
@@ -110,12 +140,14 @@ impl Driver {
                 id: run.intent().into(),
                 title: order.title.clone(),
                 sha256: hex::encode(Sha256::digest(&task)),
-                text: project.is_some_and(|project| project.record.payloads == Payloads::Full).then_some(task),
+                text: (project.record.payloads == Payloads::Full).then_some(task),
             },
             commit: commit.into(),
             commit_sha256,
             tree: tree.clone(),
-            base: verdict.base.clone(),
+            base: from.clone(),
+            batch: verdict.batch.clone(),
+            sbom_sha256: sbom.as_ref().map(|sbom| hex::encode(Sha256::digest(format!("{sbom}\n")))),
             patch: patch.digest,
             commits: commits.into_iter().map(|commit| commit.id).collect(),
             lines,
@@ -126,24 +158,41 @@ impl Driver {
                 red_green: verdict.red_green.clone(),
             },
             review: run.review_status().into(),
-            approvals: approvals(run, &verifier.identity.name),
+            approvals: approvals(run, verdict, &verifier.identity.name),
             exceptions: verdict.findings.iter().map(|finding| (finding.kind, finding.subject.clone())).collect(),
             agent: order.agent.clone(),
             models,
-            cost_micro_usd: run.spend.known_cost().map(|cost| cost.0),
-            cost_estimated: run.estimated,
-            tokens_in: run.spend.tokens_in,
-            tokens_out: run.spend.tokens_out,
+            cost_micro_usd: spend.known_cost().map(|cost| cost.0),
+            cost_estimated: runs.iter().any(|run| run.estimated),
+            tokens_in: spend.tokens_in,
+            tokens_out: spend.tokens_out,
             sessions: sessions.into_iter().map(head_of).collect(),
         };
         // A squash keeps the tree, the patch or the trailer, so the note is filed under each.
-        let mut keys = vec![tree, evidence::patch_key(repo, &evidence.patch), evidence::run_key(repo, &order.id)];
-        keys.extend(evidence.commits.iter().filter(|id| !run.published || *id == commit).cloned());
-        let note = store.sign(&evidence)?.to_json();
-        let _turn = verifier.shared.turn_at(verifier.mirror.root().join("notes")).await;
-        repo.add_note(&keys, &note, &format!("Sign for {} of run {}", text::short_sha(commit), order.id)).await?;
+        let mut keys = vec![evidence::patch_key(repo, &evidence.patch)];
+        keys.extend(runs.iter().map(|run| evidence::run_key(repo, &run.order.id)));
+        keys.extend(verdict.batch.is_empty().then_some(tree));
+        // Commits that a merge brings in keep the statement that they have.
+        let is_merge = commit != run.work.head && evidence.commits.contains(&run.work.head);
+        keys.extend(evidence.commits.iter().filter(|id| !is_merge || *id == commit).cloned());
+        let bill = sbom
+            .zip(evidence.sbom_sha256.as_ref())
+            .map(|(sbom, digest)| (sbom, vec![evidence::sbom_key(repo, digest)]));
+        let note = Note([(store.sign(&evidence)?.to_json(), keys)].into_iter().chain(bill).collect());
         let paths = changes.iter().map(|change| change.path.to_string_lossy().into()).collect();
-        Ok(store.log(Some(&order.id), "ostler", now(), RunEvent::Attested { commit: commit.into(), paths })?)
+        Ok(Statement { note, run: order.id.clone(), event: RunEvent::Attested { commit: commit.into(), paths } })
+    }
+
+    /// Puts statements in the user's notes. Safe to repeat.
+    pub(crate) async fn file(&self, context: &Context, statements: &[Statement]) -> Result<()> {
+        let verifier = &context.verifier;
+        let _turn = verifier.shared.turn_at(verifier.mirror.root().join("notes")).await;
+        if !statements.is_empty() {
+            verifier.repo.add_notes(&Vec::from_iter(statements.iter().map(|statement| statement.note.clone()))).await?;
+        }
+        Ok(statements
+            .iter()
+            .try_for_each(|it| self.engine.store.log(Some(&it.run), "ostler", now(), it.event.clone()))?)
     }
 }
 
@@ -159,15 +208,13 @@ fn head_of(session: ostler_record::Session) -> SessionHead {
     }
 }
 
-fn approvals(run: &Run, person: &str) -> Vec<Approval> {
+fn approvals(run: &Run, verdict: &Verdict, person: &str) -> Vec<Approval> {
     let given = [
         ("tests", run.oracle.as_ref().is_some_and(|oracle| oracle.approved_by_person)),
         ("exceptions", run.exception.is_some()),
         ("ship", run.order.tier == Tier::Ship),
     ];
-    given
-        .into_iter()
-        .filter(|(_, is_given)| *is_given)
-        .map(|(of, _)| Approval { of: of.into(), by: person.into() })
-        .collect()
+    let of_stages = given.into_iter().filter(|(_, is_given)| *is_given).map(|(of, _)| (of, person));
+    let of_change = run.approvers(verdict.patch.as_deref()).into_iter().map(|by| ("change", by));
+    of_stages.chain(of_change).map(|(of, by)| Approval { of: of.into(), by: by.into() }).collect()
 }

@@ -21,9 +21,11 @@ pub struct Evidence {
     pub intent: Intent,
     pub commit: String,
     pub commit_sha256: String,
-    /// The tree that passed: the commit's, merged with `base`.
+    /// The tree that passed: the commit's, merged with `base` and with the changes of `batch`.
     pub tree: String,
     pub base: String,
+    pub batch: Vec<String>,
+    pub sbom_sha256: Option<String>,
     pub patch: String,
     /// All the commits of the change.
     pub commits: Vec<String>,
@@ -136,6 +138,10 @@ pub(super) fn run_key(repo: &UserRepo, run: &str) -> String {
     repo.note_key(&format!("run {run}"))
 }
 
+pub(super) fn sbom_key(repo: &UserRepo, digest: &str) -> String {
+    repo.note_key(&format!("sbom {digest}"))
+}
+
 pub(super) fn patch_key(repo: &UserRepo, patch: &str) -> String {
     repo.note_key(&format!("patch {patch}"))
 }
@@ -223,12 +229,32 @@ impl Archive {
         Ok(bundle)
     }
 
+    /// The bill of materials that was recorded when the commit landed.
+    pub async fn sbom(&self, revision: &str, caller: &Caller) -> Result<Vec<u8>> {
+        use sha2::Digest;
+        let none = || {
+            Problem::refused(format!("{revision} has no SBOM"))
+                .hint("One is recorded when a tree with a lockfile lands.")
+        };
+        let digest = self
+            .evidence(revision, caller)
+            .await?
+            .statement
+            .and_then(|evidence| evidence.sbom_sha256)
+            .ok_or_else(none)?;
+        let repo = UserRepo::discover(&caller.directory, &caller.environment).await?;
+        let stored = repo.notes(&[sbom_key(&repo, &digest)]).await?.pop().flatten();
+        let intact = stored.filter(|sbom| hex::encode(sha2::Sha256::digest(sbom)) == digest);
+        intact.ok_or_else(|| Problem::refused("the SBOM is gone, or is not the one that was signed for"))
+    }
+
     pub(super) fn bundle(&self, commit: &Commit, statement: Option<(Fit, Evidence, Envelope)>) -> Result<Bundle> {
         let named = |key: &str| trailers::values(&commit.message, key).into_iter().map(str::to_owned);
         let (fit, statement, envelope) = statement
             .map_or((None, None, None), |(fit, evidence, envelope)| (Some(fit), Some(evidence), Some(envelope)));
         let run = statement.as_ref().map(|evidence| evidence.run.clone()).or(named(trailers::RUN).next());
         let mut ids: Vec<String> = named(trailers::SESSION).collect();
+        ids.extend(statement.iter().flat_map(|evidence| &evidence.sessions).map(|head| head.id.clone()));
         let related = [run.as_deref().map(Sessions::OfRun), Some(Sessions::ThatMade(&commit.id))];
         for which in related.into_iter().flatten() {
             let more: Vec<_> =

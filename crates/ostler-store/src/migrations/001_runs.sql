@@ -117,3 +117,13 @@ CREATE TABLE known_failures (
     subject TEXT NOT NULL,
     PRIMARY KEY (repo, subject)
 ) STRICT;
+
+-- Each tree that a check has passed on, and whether it needed its retry.
+CREATE TABLE passes (
+    repo  TEXT NOT NULL,
+    name  TEXT NOT NULL,
+    tree  TEXT NOT NULL,
+    flaky INTEGER NOT NULL,
+    UNIQUE (repo, name, tree)
+) STRICT;
+CREATE INDEX passes_in_order ON passes (repo, name);

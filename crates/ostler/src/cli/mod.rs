@@ -1,10 +1,12 @@
 //! The command table.
 
+mod landing;
 mod record;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+pub use landing::{Landing, Publishing};
 use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
@@ -46,8 +48,8 @@ pub enum Command {
         #[arg(long)]
         stat: bool,
     },
-    /// Land a verified run on its base branch
-    Land(Target),
+    #[command(flatten)]
+    Landing(Landing),
     /// Print what a run and its agents did
     Logs {
         #[command(flatten)]
@@ -61,7 +63,7 @@ pub enum Command {
     },
     /// Wait until a run ends or pauses
     Wait(Target),
-    /// Approve a run's tests, or accept its findings
+    /// Approve a run's tests or its verified change, or accept its findings
     Approve {
         #[command(flatten)]
         answer: Answer,
@@ -213,14 +215,16 @@ pub struct Answer {
 #[derive(Args)]
 pub struct Run {
     /// What to do
-    #[arg(required_unless_present = "task_file", conflicts_with = "task_file")]
+    #[arg(required_unless_present_any = ["task_file", "issue"], conflicts_with = "task_file")]
     pub task: Vec<String>,
     /// Read the task from a file, or with `-` from standard input
     #[arg(long, value_name = "FILE")]
     pub task_file: Option<PathBuf>,
-    /// Land the change once it is verified
-    #[arg(long)]
-    pub land: bool,
+    /// Take the task from this issue on the forge. TASK is then added to it
+    #[arg(long, value_name = "N")]
+    pub issue: Option<u64>,
+    #[command(flatten)]
+    pub publishing: Publishing,
     /// Print the run and return at once
     #[arg(long)]
     pub detach: bool,
@@ -325,6 +329,15 @@ pub struct Caps {
 impl From<&Caps> for CapChanges {
     fn from(caps: &Caps) -> Self {
         Self { usd: caps.max_usd, tokens: caps.max_tokens, time_ms: caps.max_time, attempts: caps.attempts }
+    }
+}
+
+/// A linked run's caps are what is left, and not the usual defaults.
+fn for_the_new_run(cap: clap::Arg) -> clap::Arg {
+    let help = cap.get_help().map(ToString::to_string).unwrap_or_default();
+    match help.split_once(" [default").filter(|_| cap.get_help_heading().is_some()) {
+        Some((what, _)) => cap.help(format!("{what} [default: what is left]")).help_heading("Caps for the new run"),
+        None => cap,
     }
 }
 

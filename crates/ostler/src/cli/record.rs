@@ -17,6 +17,9 @@ pub enum Reading {
         /// Print only the signed DSSE envelope
         #[arg(long)]
         envelope: bool,
+        /// Print only the CycloneDX SBOM that was recorded when it landed
+        #[arg(long, conflicts_with = "envelope")]
+        sbom: bool,
     },
     /// Go from a line of code to its task, run, verdict and tool calls
     Why {

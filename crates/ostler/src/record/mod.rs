@@ -42,10 +42,11 @@ impl Desk<'_> {
         let (archive, caller) = (self.archive().await?, &self.client.caller);
         match command {
             Reading::Verify(verify) => return self.verify(&archive, verify).await,
-            Reading::Evidence { revision, envelope: false } => {
+            Reading::Evidence { revision, sbom: true, .. } => write_out(&archive.sbom(&revision, caller).await?),
+            Reading::Evidence { revision, envelope: false, .. } => {
                 self.output.print(&archive.evidence(&revision, caller).await?, render::bundle)
             }
-            Reading::Evidence { revision, envelope: true } => {
+            Reading::Evidence { revision, envelope: true, .. } => {
                 let unsigned = || Problem::refused(format!("{revision} has no signed statement"));
                 let envelope = archive.evidence(&revision, caller).await?.envelope.ok_or_else(unsigned)?;
                 write_out(format!("{}\n", envelope.to_json()).as_bytes());

@@ -1,6 +1,7 @@
 //! Text for people. Whatever an agent could have written is made plain before it is styled.
 
 mod cost;
+mod landing;
 mod log;
 mod record;
 mod run;
@@ -8,11 +9,12 @@ mod verdict;
 
 use console::style;
 pub use cost::cost;
+pub use landing::{dry_run, landing, undone};
 pub use log::{log_entry, milestone};
 use ostler_core::text::plain;
 use ostler_engine::{Diagnosis, Health};
 pub use record::{bundle, operations, session, sessions, verification, why};
-pub use run::{landing, list, run, run_in_full, state, status_line, unmet};
+pub use run::{list, run, run_in_full, status_line};
 pub use verdict::{markdown, verdict};
 
 /// A label, and text whose further lines are indented under the first.

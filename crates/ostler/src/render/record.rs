@@ -91,6 +91,7 @@ fn statement(evidence: &Evidence, fit: Fit) -> String {
             "verdict",
             format!("{}{checks}{}", name_of(verdict.outcome), if verdict.sandboxed { "" } else { ", with no sandbox" }),
         ),
+        ("batch", text::some_of(&evidence.batch, 10)),
         ("red, green", text::some_of(&verdict.red_green, 5)),
         ("review", evidence.review.replace('_', " ")),
         (

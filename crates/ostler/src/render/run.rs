@@ -4,7 +4,7 @@ use console::style;
 use ostler_core::lifecycle::Phase;
 use ostler_core::money::MicroUsd;
 use ostler_core::name_of;
-use ostler_core::run::Unmet;
+use ostler_core::proposal::PullState;
 use ostler_core::text::{self, plain, short_sha};
 use ostler_engine::RunView;
 
@@ -26,6 +26,9 @@ fn cap(run: &RunView) -> String {
 pub fn state(run: &RunView) -> String {
     match (run.phase, &run.reason) {
         (Phase::Done, _) if run.landed.is_some() => "landed".into(),
+        (Phase::Done, _) if run.followed_by.is_some() => "sent back".into(),
+        (Phase::Done, _) if !run.settled => "landing".into(),
+        (Phase::Done, _) if run.rolled_back => "undone".into(),
         (Phase::Done, _) if run.unmet.is_empty() => "verified".into(),
         (Phase::Done, _) => "not landed".into(),
         (Phase::AwaitingOracleApproval, _) => "paused: tests to approve".into(),
@@ -98,8 +101,18 @@ fn report(run: &RunView, in_full: bool) -> String {
     report.extend(
         run.landed.iter().map(|commit| row("landed", &format!("on {} as {}", run.base_branch, short_sha(commit)))),
     );
+    report.extend(run.follows.iter().map(|earlier| row("follows", earlier)));
+    report.extend((!run.approvals.is_empty()).then(|| row("approved", &run.approvals.join(", "))));
+    report.extend(run.pull_request.iter().filter_map(|pull| {
+        let merges = match (pull.state, pull.mergeable) {
+            (PullState::Open, Some(true)) => ", and merges",
+            (PullState::Open, Some(false)) => ", and does NOT merge",
+            _ => "",
+        };
+        Some(row("pull", &format!("{} is {}{merges}", pull.url.as_ref()?, name_of(pull.state))))
+    }));
     report.extend(run.branch.iter().filter(|_| in_full || run.landed.is_none()).map(|branch| row("branch", branch)));
-    report.extend(run.unmet.iter().map(|unmet| row("not landed", &format!("{}\n{}", unmet.problem, unmet.remedy))));
+    report.extend(run.unmet.iter().map(super::landing::explain));
     let attempts = text::count(run.attempts as usize, "attempt");
     report += &row(
         "spent",
@@ -107,28 +120,6 @@ fn report(run: &RunView, in_full: bool) -> String {
     );
     report.extend((!run.next.is_empty()).then(|| row("next", &run.next.join("\n"))));
     report
-}
-
-pub fn landing(run: &RunView) -> String {
-    match &run.landed {
-        Some(commit) => format!(
-            "{} {} on {} as {}.",
-            style("Landed").green().bold(),
-            run.id,
-            plain(&run.base_branch),
-            short_sha(commit)
-        ),
-        None => unmet(&run.unmet),
-    }
-}
-
-pub fn unmet(unmet: &[Unmet]) -> String {
-    let explain = |unmet: &Unmet| {
-        row("why", &unmet.problem)
-            + &row("remedy", &unmet.remedy)
-            + &unmet.command.iter().map(|command| row("next", command)).collect::<String>()
-    };
-    format!("{}\n{}", style("Not landed").red().bold(), unmet.iter().map(explain).collect::<String>())
 }
 
 pub fn list(runs: &[RunView]) -> String {

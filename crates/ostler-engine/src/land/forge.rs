@@ -1,0 +1,368 @@
+//! A proposal as a pull request: opening it, following it, taking in what is said there, and merging it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ostler_core::lifecycle::Phase;
+use ostler_core::proposal::{Placed, Pull, PullState, Reported};
+use ostler_core::run::{Run, Unmet};
+use ostler_core::supervisor::Input;
+use ostler_core::{name_of, text};
+use ostler_forge::text::defuse;
+use ostler_forge::{Draft, Forge, Location};
+use ostler_git::{History, Remote, UserRepo};
+use ostler_sandbox::Environment;
+use ostler_verify::Project;
+use tokio::time::Instant;
+
+use super::plan::{self, Plan, Rules};
+use super::{Change, pull_text, queue};
+use crate::config::Config;
+use crate::context::Context;
+use crate::driver::Driver;
+use crate::{Caller, Engine, Problem, Result, RunView, lock};
+
+/// How long a forge is given to work out whether a pull request merges.
+const MERGEABILITY_WAIT: Duration = Duration::from_secs(10);
+const MERGEABILITY_EVERY: Duration = Duration::from_millis(300);
+/// They become part of the run's state and of a prompt. What is left over goes with the next revision.
+const REMARKS_MAX: usize = 50;
+const REMARK_BYTES_MAX: usize = 4000;
+
+/// The forge behind one remote. It holds a token, and so is never stored.
+pub(crate) struct Connection {
+    pub forge: Box<dyn Forge>,
+    repo: UserRepo,
+    remote: String,
+    site: String,
+    token: String,
+    environment: Environment,
+}
+
+#[derive(Default)]
+pub(super) struct Feedback {
+    pub words: Vec<String>,
+    pub answered: Vec<String>,
+}
+
+impl Connection {
+    pub async fn open(repo: &UserRepo, remote: &str, config: &Config, environment: &Environment) -> Result<Self> {
+        let none = || {
+            Problem::usage(format!("this repository has no remote called `{remote}`"))
+                .hint("Add it, or set `remote` in config.toml.")
+        };
+        let location = Location::parse(&repo.setting(&format!("remote.{remote}.url")).await?.ok_or_else(none)?)?;
+        let (forge, token) =
+            location.connect(&config.forges.get(&location.host).cloned().unwrap_or_default(), environment).await?;
+        Ok(Self {
+            forge,
+            repo: repo.clone(),
+            remote: remote.into(),
+            site: location.site,
+            token,
+            environment: environment.clone(),
+        })
+    }
+
+    pub fn remote(&self) -> Remote<'_> {
+        Remote {
+            repo: &self.repo,
+            name: &self.remote,
+            environment: &self.environment,
+            token: (&self.site, &self.token),
+        }
+    }
+
+    /// `known`, as the forge has it now.
+    async fn look_at(&self, known: &Pull, wait: Duration) -> Result<Pull> {
+        let (Some(number), Some((pushed, _))) = (known.number, known.pushed.last()) else { return Ok(known.clone()) };
+        let deadline = Instant::now() + wait;
+        let seen = loop {
+            let seen = self.forge.pull(number).await?;
+            let is_decided =
+                seen.mergeable == Some(true) || seen.mergeable.is_some() && self.forge.is_sure_of_conflicts();
+            if !seen.is_open || is_decided && seen.head == *pushed || Instant::now() >= deadline {
+                break seen;
+            }
+            tokio::time::sleep(MERGEABILITY_EVERY).await;
+        };
+        let (decisions, results) = (self.forge.decisions(number).await?, self.forge.results(pushed).await?);
+        let members = if decisions.is_empty() { Vec::new() } else { self.forge.members().await? };
+        let approves = |member: &String| {
+            let last = decisions.iter().rfind(|decision| decision.author == *member);
+            *member != seen.author && last.is_some_and(|last| last.approves && last.commit == *pushed)
+        };
+        let state = match (&seen.merged_as, seen.is_open) {
+            (Some(_), _) => PullState::Merged,
+            (None, true) => PullState::Open,
+            (None, false) => PullState::Closed,
+        };
+        Ok(Pull {
+            approvers: members.into_iter().filter(approves).collect(),
+            results: results.into_iter().map(|result| Reported { name: result.name, passed: result.passed }).collect(),
+            state,
+            url: Some(seen.url),
+            mergeable: seen.mergeable.filter(|_| seen.is_open),
+            head: Some(seen.head),
+            merged_as: seen.merged_as,
+            ..known.clone()
+        })
+    }
+}
+
+impl Context {
+    pub(crate) fn wants_pull(&self, asked: Option<bool>, project: &Project) -> Result<bool> {
+        Ok(asked.or(self.config.policy(&self.launch.site.config_file)?.union(project.land.clone()).pr).unwrap_or(false))
+    }
+
+    /// Finds out, before anything is spent, whether a pull request can be opened. From then on the remote's branch is the base.
+    pub(crate) async fn prepare_for_pull(&mut self, run: &mut Run, caller: &Caller) -> Result<()> {
+        let (repo, remote, branch) = (&self.verifier.repo, self.config.remote(), &run.order.base_branch);
+        let connection = Connection::open(repo, remote, &self.config, &caller.environment).await?;
+        connection.forge.find_pull("ostler/none").await?;
+        connection.remote().fetch(branch).await.map_err(Problem::refused)?;
+        if !History::User(repo).is_ancestor(&run.order.base, &format!("refs/remotes/{remote}/{branch}")).await? {
+            let problem = format!("{branch} has commits that {remote} lacks, and a pull request would publish them");
+            return Err(Problem::refused(problem).hint(format!("Run `git push {remote} {branch}` first.")));
+        }
+        (self.launch.remote, run.pull) = (Some(remote.into()), run.pull.take().or(Some(Pull::default())));
+        Ok(())
+    }
+}
+
+impl Driver {
+    pub(crate) async fn forge(&self, context: &Context) -> Result<Connection> {
+        let environment =
+            self.caller().map_or_else(|| context.launch.site.environment.clone(), |caller| caller.environment);
+        let remote = context.launch.remote.as_deref().unwrap_or(context.config.remote());
+        Connection::open(&context.verifier.repo, remote, &context.config, &environment).await
+    }
+
+    /// Pushes the verified change and its statement, and opens its pull request or brings that up to date. Safe to repeat.
+    pub(crate) async fn open_pull(self: &Arc<Self>, context: &Context) -> Result<()> {
+        let verifier = &context.verifier;
+        let _turn = verifier.shared.turn_at(verifier.mirror.root().join("pull").join(self.run().proposal())).await;
+        let (run, connection) = (self.run(), self.forge(context).await?);
+        let mut pull = connection.look_at(&run.pull.clone().unwrap_or_default(), Duration::ZERO).await?;
+        if matches!(pull.state, PullState::Merged | PullState::Closed) {
+            let problem = Problem::refused(format!("the pull request is {}", name_of(pull.state)));
+            self.feed(Input::Pull(pull.into()))?;
+            return if run.phase == Phase::Done { Ok(()) } else { Err(problem) };
+        }
+        connection.remote().fetch(&run.order.base_branch).await?;
+        if pull.commit_for(&run.work.head).is_none() {
+            pull.pushed.push((self.commit_to_push(context, &run).await?, run.work.head.clone()));
+            (pull.approvers, pull.results, pull.mergeable) = Default::default();
+            self.feed(Input::Pull(pull.clone().into()))?;
+        }
+        let commit = pull.commit_for(&run.work.head).unwrap_or_default().to_owned();
+        let verdict = run.verdict.as_ref().filter(|verdict| verdict.outcome == ostler_core::verdict::Outcome::Verified);
+        if let Some(verdict) = verdict {
+            let (branch, ours) =
+                (format!("ostler/{}", run.proposal()), Vec::from_iter(pull.pushed.iter().map(|(commit, _)| &**commit)));
+            verifier.repo.receive(&verifier.mirror, &commit, &run.order.base).await?;
+            if !connection.remote().push_branch(run.proposal(), &commit, &ours).await? {
+                let problem = Problem::refused(format!(
+                    "{branch} on the forge has commits that are not Ostler's, and is left as it is"
+                ));
+                return Err(problem.hint(format!("The verified change is on your branch {}.", run.branch())));
+            }
+            let statement = self.statement(context, &run, verdict, &commit, None).await?;
+            self.file(context, std::slice::from_ref(&statement)).await?;
+            connection.remote().push_note(&statement.note).await?;
+            let spent = self
+                .engine
+                .proposal_runs(&run)?
+                .iter()
+                .fold(Default::default(), |sum: ostler_core::money::Spend, run| sum.plus(run.spend));
+            let (title, body) = (defuse(&run.order.title), pull_text::body(&run, verdict, spent, &commit));
+            pull.number = Some(
+                connection
+                    .forge
+                    .offer(
+                        pull.number,
+                        &Draft { branch: &branch, base: &run.order.base_branch, title: &title, body: &body },
+                    )
+                    .await?,
+            );
+            self.feed(Input::Pull(pull.clone().into()))?;
+            connection.forge.post_status(&commit, true, &pull_text::summary(verdict, spent)).await?;
+        }
+        self.feed(Input::Pull(connection.look_at(&pull, MERGEABILITY_WAIT).await?.into()))
+    }
+
+    /// The run's commits as the user would have made them: through the hooks, and signed.
+    async fn commit_to_push(&self, context: &Context, run: &Run) -> Result<String> {
+        let (verifier, head) = (&context.verifier, &run.work.head);
+        let tip = context.base_tip(&run.order.base_branch).await?;
+        let (rules, onto) =
+            (Rules::at(context, &tip).await?, verifier.mirror.merge_base(&tip, head).await?.unwrap_or(tip.clone()));
+        let hooked = rules
+            .through_hooks(context, &tip, &Placed { onto, commit: head.clone() })
+            .await?
+            .map_err(Problem::refused)?;
+        // A forge acts on a commit's message too.
+        let as_text = |(commit, message): (_, String)| {
+            (commit, if run.order.proposed_by.is_none() { defuse(&message) } else { message })
+        };
+        let (commits, messages): (Vec<_>, _) = hooked.into_iter().map(as_text).unzip();
+        let mut ids = verifier
+            .mirror
+            .rewrite(&commits, messages, rules.signs().then_some((&verifier.repo, &verifier.identity)))
+            .await?;
+        let commit = ids.remove(head).unwrap_or(head.clone());
+        verifier.mirror.keep(&run.order.id, &[&commit]).await?;
+        Ok(commit)
+    }
+
+    /// What members have said on the pull request since the last revision, the checks that fail, and any conflict.
+    pub(super) async fn feedback(self: &Arc<Self>) -> Result<Feedback> {
+        let (run, context) = (self.run(), self.context().await?);
+        let (connection, branch) = (self.forge(&context).await?, &run.order.base_branch);
+        let pull = connection.look_at(&run.pull.clone().unwrap_or_default(), MERGEABILITY_WAIT).await?;
+        self.feed(Input::Pull(pull.clone().into()))?;
+        let (Some(number), Some((commit, _)), PullState::Open) = (pull.number, pull.pushed.last(), pull.state) else {
+            return Err(Problem::refused(format!("the pull request is {}", name_of(pull.state))));
+        };
+        connection.remote().fetch(branch).await?;
+        let bounded = |words: String| context.redact(&words).chars().take(REMARK_BYTES_MAX).collect::<String>();
+        let (members, mut remarks) = (connection.forge.members().await?, connection.forge.remarks(number).await?);
+        remarks.retain(|remark| members.contains(&remark.author) && !pull.answered.contains(&remark.id));
+        remarks.truncate(REMARKS_MAX);
+        let said = remarks.iter().map(|remark| {
+            let place = remark.place.as_ref().map(|place| format!(" on {place}")).unwrap_or_default();
+            format!("{} commented{place}: {}", remark.author, remark.text)
+        });
+        let failed = connection
+            .forge
+            .results(commit)
+            .await?
+            .into_iter()
+            .filter(|result| result.passed == Some(false))
+            .take(REMARKS_MAX);
+        let failed = failed.map(|result| format!("The check `{}` fails on the forge: {}", result.name, result.detail));
+        let conflict = (pull.mergeable == Some(false))
+            .then(|| format!("The forge cannot merge it. Run `git merge {branch}`, and resolve any conflict."));
+        let words = said.chain(failed).chain(conflict).map(bounded).collect();
+        Ok(Feedback { words, answered: remarks.into_iter().map(|remark| remark.id).collect() })
+    }
+}
+
+impl Change {
+    /// The plan for merging it on the forge now, or what stands against that. There is no plan once it is merged.
+    pub(super) async fn plan_on_forge(&mut self, connection: &Connection) -> Result<(Option<Plan>, Vec<Unmet>)> {
+        let pull = connection.look_at(&self.run.pull.clone().unwrap_or_default(), MERGEABILITY_WAIT).await?;
+        let (id, branch) = (self.run.order.id.clone(), self.run.order.base_branch.clone());
+        connection.remote().fetch(&branch).await?;
+        let pull = self.run.pull.insert(pull).clone();
+        let refusal = |problem: &str, remedy: &str, command| {
+            Ok((None, vec![Unmet::new("pull_request", problem, remedy, command)]))
+        };
+        match (pull.state, pull.commit_for(&self.run.work.head)) {
+            (PullState::Merged, _) => return Ok((None, Vec::new())),
+            (PullState::Closed, _) => return refusal("the pull request is closed", "Reopen it on the forge.", None),
+            (PullState::Unopened, _) | (_, None) => {
+                return refusal("it has no pull request yet", "Open one.", Some(format!("ostler publish {id}")));
+            }
+            (_, pushed) if pushed != pull.head.as_deref() => {
+                return refusal(
+                    "the pull request has commits that were not verified",
+                    "Fetch its branch, and propose that.",
+                    None,
+                );
+            }
+            _ => {}
+        }
+        let plan = plan::make(std::slice::from_ref(self), &self.context.base_tip(&branch).await?).await?;
+        let unmet = plan.entries.iter().flat_map(|planned| planned.unmet.clone()).collect();
+        Ok((Some(plan), unmet))
+    }
+
+    /// The policy is the same. The forge then makes the commit, and applies its own rules too.
+    pub(super) async fn land_on_forge(&mut self) -> Result<()> {
+        let connection = self.driver.forge(&self.context).await?;
+        let (plan, unmet) = self.plan_on_forge(&connection).await?;
+        let (mut pull, mut verdict, mut method) = (self.run.pull.clone().unwrap_or_default(), None, Default::default());
+        self.driver.feed(Input::Pull(pull.clone().into()))?;
+        if let Some(Plan { mut entries, checked, rules }) = plan {
+            checked.map_or(Ok(()), |checked| queue::note_check(std::slice::from_ref(self), &checked))?;
+            (verdict, method) = (
+                entries.pop().and_then(|planned| planned.verdict),
+                rules.and_then(|rules| rules.policy.method).unwrap_or_default(),
+            );
+        }
+        if !unmet.is_empty() {
+            self.refuse(verdict, unmet);
+            return Ok(());
+        }
+        if let (Some(verdict), Some(number), Some(head)) = (verdict, pull.number, pull.head.clone()) {
+            let message = self.run.stamp(&defuse(&text::subject(&self.run.order.title).unwrap_or_default()));
+            let merged = connection.forge.merge(number, &head, &name_of(method), &message).await;
+            pull = connection.look_at(&pull, Duration::ZERO).await?;
+            self.driver.feed(Input::Pull(pull.clone().into()))?;
+            // The forge's state decides, since only its answer may have been lost.
+            let Some(commit) = pull.merged_as.clone() else {
+                return Err(merged
+                    .err()
+                    .map_or_else(|| Problem::refused("the forge has not merged it"), Problem::from));
+            };
+            connection.remote().fetch(&self.run.order.base_branch).await?;
+            self.context.base_tip(&self.run.order.base_branch).await?;
+            if self.context.verifier.mirror.tree_of(&commit).await.ok() == verdict.tree {
+                self.driver.feed(Input::Placing {
+                    placed: Placed { onto: verdict.base.clone(), commit },
+                    verdict: verdict.into(),
+                })?;
+            } else {
+                self.driver.tell(Input::Note(
+                    "The branch moved on the forge during the merge, so the merged tree was not verified.".into(),
+                ));
+            }
+        }
+        queue::finish(std::slice::from_ref(self), pull.merged_as.as_slice()).await;
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// Opens a pull request for a verified run, or brings what is known of its pull request up to date.
+    pub async fn publish(self: &Arc<Self>, id: &str, caller: Caller) -> Result<RunView> {
+        let driver = self.driver(&self.current(id)?)?;
+        let mut run = driver.run();
+        let id = run.order.id.clone();
+        if run.phase != Phase::Done || !run.is_settled() || run.pull.is_none() && run.landed().is_some() {
+            let problem = Problem::refused(format!("run {id} is not a verified change that waits to land"));
+            return Err(problem.hint(format!("`ostler show {id}` says what can be done with it.")));
+        }
+        driver.meet_to_land(caller.clone())?;
+        if run.pull.is_none() {
+            let mut context = driver.fresh_context().await?;
+            context.prepare_for_pull(&mut run, &caller).await?;
+            self.store.set_launch(&id, &serde_json::to_string(&context.launch)?)?;
+            driver.set_context(context);
+            driver.feed(Input::Pull(Box::default()))?;
+        }
+        driver.open_pull(&*driver.context().await?).await?;
+        driver.view()
+    }
+
+    /// Looks at the open pull requests whose tokens are still in memory.
+    pub(crate) async fn follow_pulls(self: &Arc<Self>) -> Result<()> {
+        let ids: Vec<String> = lock(&self.callers).keys().cloned().collect();
+        for id in ids {
+            let driver = self.driver(&id)?;
+            let run = driver.run();
+            if self.successor(&run)?.is_some() {
+                lock(&self.callers).remove(&id);
+            } else if let Some(known) =
+                run.pull.as_ref().filter(|pull| pull.state == PullState::Open && run.is_at_rest())
+            {
+                let seen =
+                    async { driver.forge(&*driver.context().await?).await?.look_at(known, MERGEABILITY_WAIT).await }
+                        .await;
+                seen.into_iter().filter(|_| driver.run() == run).for_each(|seen| driver.tell(Input::Pull(seen.into())));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Work that is sent back after it was done: a linked run on the same proposal, under what is left of the same caps.
+
+use std::sync::Arc;
+
+use ostler_core::lifecycle::Phase;
+use ostler_core::run::{CapChanges, Landing, Run};
+use ostler_core::supervisor::Event;
+use ostler_core::verdict::{Outcome, Verdict};
+use ostler_store::Intent;
+use serde::{Deserialize, Serialize};
+
+use super::forge::Feedback;
+use crate::driver::Driver;
+use crate::{Caller, Engine, Problem, Result, RunView, now};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ReviseRequest {
+    pub caller: Caller,
+    pub note: Option<String>,
+    /// For the new run, in place of what is left.
+    pub caps: CapChanges,
+}
+
+/// As the id of the request that creates it, this lets a run be followed only once.
+fn link(id: &str) -> String {
+    format!("after {id}")
+}
+
+/// What to tell the agent about a verdict on a newer base.
+pub(super) fn after_merge(run: &Run, verdict: &Verdict) -> Vec<String> {
+    let branch = &run.order.base_branch;
+    let first = format!(
+        "`{branch}` has moved, and the change does not hold on it. Run `git merge {branch}`, and then see to what follows."
+    );
+    [first].into_iter().chain(verdict.open_findings().map(ToString::to_string)).collect()
+}
+
+impl Engine {
+    /// The runs that came after this one, oldest first.
+    fn followers(&self, id: &str) -> Result<Vec<Run>> {
+        let mut later: Vec<Run> = Vec::new();
+        while let Some(next) = self.store.run_created_by(&link(later.last().map_or(id, |run| &run.order.id)))? {
+            later.push(self.store.run(&next)?.ok_or_else(|| Problem::internal(format!("run {next} is gone")))?);
+        }
+        Ok(later)
+    }
+
+    /// The run that has taken this one's place. One that came to nothing has not.
+    pub(crate) fn successor(&self, run: &Run) -> Result<Option<String>> {
+        let later =
+            if run.phase.is_terminal() && run.landed().is_none() { self.followers(&run.order.id)? } else { Vec::new() };
+        Ok(later
+            .into_iter()
+            .rfind(|later| !matches!(later.phase, Phase::Failed | Phase::NoChange))
+            .map(|later| later.order.id))
+    }
+
+    /// The runs that led to this one, and then this one.
+    pub(crate) fn proposal_runs(&self, run: &Run) -> Result<Vec<Run>> {
+        let earlier =
+            run.order.follows.iter().flat_map(|follows| &follows.runs).filter_map(|id| self.store.run(id).transpose());
+        Ok(earlier.chain([Ok(run.clone())]).collect::<ostler_store::Result<_>>()?)
+    }
+
+    /// The run that now stands for this one's proposal.
+    pub(crate) fn current(&self, id: &str) -> Result<String> {
+        Ok(self.store.run(id)?.map(|run| self.successor(&run)).transpose()?.flatten().unwrap_or(id.into()))
+    }
+
+    /// Sends a verified change back to its agent, with all that stands against it here and on the forge.
+    pub async fn revise(self: &Arc<Self>, id: &str, request: ReviseRequest) -> Result<RunView> {
+        let mut driver = self.driver(&self.current(id)?)?;
+        // After a linked run that came to nothing, the change is still that of an earlier one.
+        for earlier in driver.run().order.follows.iter().flat_map(|follows| follows.runs.iter().rev()) {
+            if matches!(driver.run().phase, Phase::Failed | Phase::NoChange) {
+                driver = self.driver(earlier)?;
+            }
+        }
+        let (run, id) = (driver.run(), driver.run().order.id);
+        if run.phase != Phase::Done || run.landed().is_some() || !run.is_settled() || run.order.proposed_by.is_some() {
+            let problem = Problem::refused(format!("run {id} is not an agent's verified change that waits to land"));
+            return Err(problem.hint(format!("`ostler show {id}` says what can be done with it.")));
+        }
+        driver.meet_to_land(request.caller)?;
+        let mut corrections = Vec::from_iter(
+            request.note.filter(|note| !note.trim().is_empty()).map(|note| format!("A person asks: {note}")),
+        );
+        let failing = run.verdict.as_ref().filter(|verdict| verdict.outcome != Outcome::Verified);
+        corrections.extend(failing.into_iter().flat_map(|verdict| after_merge(&run, verdict)));
+        if let Landing::Refused(unmet) = &run.landing {
+            let is_the_agents = |requirement: &str| ["hooks", "dependencies", "red_green"].contains(&requirement);
+            corrections.extend(
+                unmet
+                    .iter()
+                    .filter(|unmet| is_the_agents(&unmet.requirement))
+                    .map(|unmet| format!("It could not land: {}", unmet.problem)),
+            );
+        }
+        let Feedback { words, answered } =
+            if run.pull.is_some() { driver.feedback().await? } else { Feedback::default() };
+        corrections.extend(words);
+        if corrections.is_empty() {
+            return Err(
+                Problem::refused(format!("nothing stands against run {id}")).hint("Say what to change with `-m`.")
+            );
+        }
+        self.show(&driver.send_back(corrections, request.caps, answered)?)
+    }
+}
+
+impl Driver {
+    /// Starts the linked run, and gives its id.
+    pub(super) fn send_back(
+        self: &Arc<Self>,
+        corrections: Vec<String>,
+        caps: CapChanges,
+        answered: Vec<String>,
+    ) -> Result<String> {
+        let (engine, run) = (&self.engine, self.run());
+        let (id, last) = (&run.order.id, engine.followers(&run.order.id)?.pop().unwrap_or(run.clone()));
+        if let Some(later) = engine.successor(&run)? {
+            return Ok(later);
+        }
+        let mut linked = run.sent_back(&last, now(), corrections);
+        linked.caps = linked.caps.with(caps);
+        linked.pull.iter_mut().for_each(|pull| pull.answered.extend(answered.clone()));
+        if !linked.has_attempt_left() {
+            let hint = format!(
+                "Grant more, as in `ostler revise {id} --attempts 1`. It takes --max-usd, --max-tokens and --max-time too."
+            );
+            return Err(Problem::refused(format!("the attempts or the caps of run {id} are used up")).hint(hint));
+        }
+        let intent = Intent {
+            request: Some(link(&last.order.id)),
+            task: engine.store.task(id)?,
+            launch: engine.store.launch(id)?,
+        };
+        let to = engine.start_run(linked, &intent, self.caller(), |_| {})?.run().order.id;
+        engine.store.log(Some(id), "ostler", now(), Event::SentBack { to: to.clone() })?;
+        Ok(to)
+    }
+}

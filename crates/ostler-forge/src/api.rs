@@ -1,0 +1,115 @@
+//! Requests about one repository, through octocrab: paging, rate limits, and errors in the forge's words.
+
+use std::time::{Duration, SystemTime};
+
+use hyper::{HeaderMap, Method};
+use octocrab::Octocrab;
+use serde_json::Value;
+
+use crate::{Error, Location, Result};
+
+const REQUEST_TIME_MAX: Duration = Duration::from_secs(30);
+/// A longer rate limit is reported, and not waited out.
+const WAIT_MAX: Duration = Duration::from_secs(90);
+const TRIES_MAX: u32 = 4;
+/// Ten thousand items, at a hundred a page.
+const PAGES_MAX: u32 = 100;
+
+pub struct Api {
+    client: Octocrab,
+    pub location: Location,
+    /// Ends in the repository's path and a slash.
+    root: String,
+}
+
+impl Api {
+    pub fn new(location: &Location, url: &str, token: Option<&str>) -> Result<Self> {
+        let builder =
+            Octocrab::builder().base_uri(url.trim_end_matches('/')).map_err(|error| location.unreachable(&error))?;
+        let builder = token.into_iter().fold(builder, |builder, token| builder.personal_token(token));
+        let client = builder.build().map_err(|error| location.unreachable(&error))?;
+        Ok(Self { client, root: format!("/repos/{}/{}/", location.owner, location.name), location: location.clone() })
+    }
+
+    pub async fn get(&self, route: &str) -> Result<Value> {
+        Ok(self.request(Method::GET, &format!("{}{route}", self.root), None).await?.0)
+    }
+
+    pub async fn send(&self, method: Method, route: &str, body: Value) -> Result<Value> {
+        Ok(self.request(method, &format!("{}{route}", self.root), Some(&body)).await?.0)
+    }
+
+    /// Every page of a list, which is the reply itself or its `field`.
+    pub async fn list(&self, route: &str, field: Option<&str>) -> Result<Vec<Value>> {
+        let (mut items, joint) = (Vec::new(), if route.contains('?') { '&' } else { '?' });
+        for page in 1..=PAGES_MAX {
+            // The link's own URL is not followed, so that the token goes nowhere else.
+            let (reply, headers) = self
+                .request(Method::GET, &format!("{}{route}{joint}per_page=100&page={page}", self.root), None)
+                .await?;
+            let listed = field.map_or(&reply, |field| &reply[field]).as_array();
+            items.extend(listed.into_iter().flatten().cloned());
+            if !header(&headers, "link").is_some_and(|link| link.contains("rel=\"next\"")) {
+                return Ok(items);
+            }
+        }
+        Err(Error::Unreachable {
+            host: self.location.host.clone(),
+            cause: format!("{route} has more than {PAGES_MAX} pages"),
+        })
+    }
+
+    pub async fn request(&self, method: Method, path: &str, body: Option<&Value>) -> Result<(Value, HeaderMap)> {
+        let mut tries = 0;
+        loop {
+            let exchange = async {
+                let request = self.client.build_request(hyper::Request::builder().method(&method).uri(path), body)?;
+                let response = self.client.execute(request).await?;
+                Ok::<_, octocrab::Error>((
+                    response.status(),
+                    response.headers().clone(),
+                    self.client.body_to_string(response).await?,
+                ))
+            };
+            let answer = tokio::time::timeout(REQUEST_TIME_MAX, exchange)
+                .await
+                .map_err(|late| self.location.unreachable(&late))?;
+            let (status, headers, text) = answer.map_err(|error| self.location.unreachable(&error))?;
+            let reply: Value = serde_json::from_str(&text).unwrap_or_default();
+            if status.is_success() && (!reply.is_null() || method != Method::GET || text.trim() == "null") {
+                return Ok((reply, headers));
+            }
+            tries += 1;
+            let is_passing = status.is_server_error() && method == Method::GET;
+            let wait = rate_limit(&headers)
+                .filter(|_| [403, 429].contains(&status.as_u16()))
+                .or(is_passing.then(|| Duration::from_secs(1)));
+            match wait {
+                Some(wait) if wait <= WAIT_MAX && tries < TRIES_MAX => tokio::time::sleep(wait).await,
+                _ => {
+                    let lifts = wait
+                        .filter(|wait| *wait > WAIT_MAX)
+                        .map(|wait| format!("The limit lifts in {} minutes.", wait.as_secs().div_ceil(60)));
+                    let message = crate::words([&reply["message"], &reply["errors"][0]["message"], &lifts.into()])
+                        .replace('\n', " ");
+                    let (host, request) =
+                        (self.location.host.clone(), format!("{method} {}", path.split('?').next().unwrap_or(path)));
+                    return Err(Error::Refused { host, request, status: status.as_u16(), message });
+                }
+            }
+        }
+    }
+}
+
+fn header<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn rate_limit(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = |name: &str| header(headers, name)?.parse().ok().map(Duration::from_secs);
+    let until_reset = || {
+        let reset = seconds("x-ratelimit-reset").filter(|_| header(headers, "x-ratelimit-remaining") == Some("0"))?;
+        Some(reset.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().ok()?).saturating_add(Duration::from_secs(1)))
+    };
+    seconds("retry-after").or_else(until_reset)
+}

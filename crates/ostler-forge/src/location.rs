@@ -1,0 +1,143 @@
+//! From a remote's URL to a forge, and to the token for it.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+use std::time::Duration;
+
+use hyper::Method;
+use serde::Deserialize;
+
+use crate::gitea::Gitea;
+use crate::github::GitHub;
+use crate::{Api, Error, Forge, Result};
+
+const GH_TIME_MAX: Duration = Duration::from_secs(20);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    GitHub,
+    #[serde(alias = "forgejo")]
+    Gitea,
+}
+
+/// What the user says about one host.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub kind: Option<Kind>,
+    pub api: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Location {
+    /// With its port, where that is a web port.
+    pub host: String,
+    /// The forge's own front page.
+    pub site: String,
+    pub owner: String,
+    pub name: String,
+}
+
+impl Location {
+    pub fn parse(url: &str) -> Result<Self> {
+        let parse = || {
+            let (scheme, authority, path) = match url.split_once("://") {
+                Some((scheme, rest)) => rest.split_once('/').map(|(authority, path)| (scheme, authority, path))?,
+                None => url.split_once(':').map(|(authority, path)| ("ssh", authority, path))?,
+            };
+            let host = authority.rsplit('@').next().filter(|host| !host.is_empty() && !host.contains('/'))?;
+            let (scheme, host) =
+                if scheme.starts_with("http") { (scheme, host) } else { ("https", host.split(':').next()?) };
+            let host = if host == "ssh.github.com" { "github.com".into() } else { host.to_lowercase() };
+            let path = format!("/{}", path.trim_matches('/').trim_end_matches(".git"));
+            let (rest, name) = path.rsplit_once('/')?;
+            let (prefix, owner) = rest.rsplit_once('/')?;
+            Some(Self { site: format!("{scheme}://{host}{prefix}"), host, owner: owner.into(), name: name.into() })
+        };
+        parse().ok_or_else(|| Error::NotAForge(url.rsplit('@').next().unwrap_or(url).into()))
+    }
+
+    /// Gives the forge, and the token that it is reached with.
+    pub async fn connect(
+        &self,
+        settings: &Settings,
+        environment: &BTreeMap<String, String>,
+    ) -> Result<(Box<dyn Forge>, String)> {
+        let is_githubs = self.host == "github.com" || self.host.ends_with(".ghe.com");
+        let kind = match settings.kind {
+            Some(kind) => kind,
+            None if is_githubs || environment.get("GH_HOST") == Some(&self.host) => Kind::GitHub,
+            None => self.probe().await?,
+        };
+        let (variables, usual_api) = match kind {
+            Kind::GitHub if is_githubs => (["GH_TOKEN", "GITHUB_TOKEN"], format!("https://api.{}", self.host)),
+            Kind::GitHub => (["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"], format!("{}/api/v3", self.site)),
+            Kind::Gitea => (["GITEA_TOKEN", "FORGEJO_TOKEN"], format!("{}/api/v1", self.site)),
+        };
+        let mut token = variables
+            .iter()
+            .filter_map(|name| environment.get(*name))
+            .map(|token| token.trim().to_owned())
+            .find(|token| !token.is_empty());
+        if token.is_none() && kind == Kind::GitHub {
+            token = self.ask_gh(environment).await;
+        }
+        let token = token.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
+        let token = token.ok_or_else(|| Error::NoToken { host: self.host.clone(), variable: variables[0] })?;
+        let api = Api::new(self, settings.api.as_ref().unwrap_or(&usual_api), Some(&token))?;
+        Ok((if kind == Kind::GitHub { Box::new(GitHub(api)) } else { Box::new(Gitea(api)) }, token))
+    }
+
+    /// With no token, since it is not yet known whose may go there.
+    async fn probe(&self) -> Result<Kind> {
+        let api = Api::new(self, &self.site, None)?;
+        match api.request(Method::GET, "/api/v1/version", None).await {
+            Ok((reply, _)) if reply["version"].is_string() => Ok(Kind::Gitea),
+            Err(Error::Refused { message, .. }) if message.contains("signed in user") => Ok(Kind::Gitea),
+            Ok(_) | Err(Error::Refused { .. }) => Ok(Kind::GitHub),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn ask_gh(&self, environment: &BTreeMap<String, String>) -> Option<String> {
+        let mut gh = tokio::process::Command::new("gh");
+        gh.args(["auth", "token", "--hostname", &self.host])
+            .env_clear()
+            .envs(environment)
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
+        let output = tokio::time::timeout(GH_TIME_MAX, gh.output()).await.ok()?.ok()?;
+        Some(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+            .filter(|token| output.status.success() && !token.is_empty())
+    }
+
+    pub(crate) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Error {
+        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
+        Error::Unreachable { host: self.host.clone(), cause: root.to_string() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_of_remote_is_understood() {
+        let cases = [
+            ("git@github.com:o/r.git", "https://github.com"),
+            ("ssh://git@Forge.example:2222/o/r", "https://forge.example"),
+            ("https://me:secret@forge.example/o/r.git/", "https://forge.example"),
+            ("http://localhost:3000/git/o/r", "http://localhost:3000/git"),
+        ];
+        for (url, site) in cases {
+            let found = Location::parse(url).unwrap();
+            assert_eq!((&*found.site, &*found.owner, &*found.name), (site, "o", "r"));
+        }
+        assert!(
+            ["/srv/o/r.git", "file:///srv/o/r", "https://host/r", "../a:b/c"]
+                .iter()
+                .all(|url| Location::parse(url).is_err())
+        );
+    }
+}
