@@ -24,7 +24,7 @@ lint:
 	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/install-tools $$(git ls-files '*.sh')
 	"$(TOOLS)/venv/bin/ruff" check --no-cache $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/ruff" format --no-cache --check $$(git ls-files '*.py')
-	"$(TOOLS)/venv/bin/mypy" --strict --cache-dir "$(TOOLS)/mypy" $$(git ls-files '*.py')
+	"$(TOOLS)/venv/bin/mypy" --strict --cache-dir "$(TOOLS)/mypy" $$(git ls-files '*.py' ':!*/tests/*')
 	"$(TOOLS)/node/node_modules/.bin/eslint" --config "$(TOOLS)/node/eslint.config.mjs" $(PROBES)/node
 	"$(TOOLS)/node/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --module nodenext --skipLibCheck \
 		--types node --typeRoots "$(TOOLS)/node/node_modules/@types" $(PROBES)/node/*

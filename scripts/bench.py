@@ -65,6 +65,26 @@ def time_runs(folder: Path, size: str, times: int) -> None:
     report("  the same steps in bare git", median_ms(lambda: sh(BARE_GIT, folder), times))
 
 
+def time_queue(folder: Path, runs: int) -> None:
+    def together() -> None:
+        names = [os.urandom(6).hex() for _ in range(runs)]
+        run = [OSTLER, "run", "Add", "--quick", "--land", "--agent-cmd"]
+        quiet = subprocess.DEVNULL
+        started = [subprocess.Popen([*run, f"touch {name}"], cwd=folder, stdout=quiet, stderr=quiet) for name in names]
+        assert [process.wait() for process in started] == [0] * runs
+        assert all((folder / name).exists() for name in names)
+
+    def checks() -> int:
+        return len(json.loads(ostler(folder, "ops", "--verb", "queue_checked", "--limit", "9999", "--json")))
+
+    before = checks()
+    report(f"{runs} runs started together, until all have landed", median_ms(together, 5))
+    report("  queue checks, on average", (checks() - before) / 5, "")
+    ostler(folder, "run", "Edit", "--quick", "--agent-cmd", "date +%N >edited")
+    report("land --dry-run", median_ms(partial(ostler, folder, "land", "--dry-run"), 11))
+    report("land, and then undo", median_ms(lambda: (ostler(folder, "land"), ostler(folder, "undo", "HEAD")), 11))
+
+
 class Model(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -162,8 +182,9 @@ def main() -> None:
             report("idle daemon, just started", daemon_mib(small, "VmRSS"), "MiB")
             report("demo", median_ms(lambda: ostler(small, "demo"), 3))
             time_runs(small, "20 files", 21)
-            for command in ("list", "show", "--help"):
-                report(command, median_ms(partial(ostler, small, command), 51))
+            for command in ("list", "show", "--help", "verify HEAD", "evidence", "why edited:1"):
+                report(command, median_ms(partial(ostler, small, *command.split()), 51))
+            time_queue(repository(root / "queue" / "repo", 20), 16)
             time_gateway(small)
             time_crowd(small, 100)
             time_runs(repository(root / "large" / "repo", 50_000), "50,000 files", 5)

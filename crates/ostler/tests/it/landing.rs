@@ -2,11 +2,6 @@
 
 use crate::*;
 
-/// Everything of the user's that a refused landing must leave alone.
-fn state(world: &World) -> String {
-    world.sh("git rev-parse main; git ls-files --stage; git status --porcelain --ignored; grep -r . --exclude-dir=.git | sort")
-}
-
 #[test]
 fn staged_unstaged_and_untracked_work_is_kept() {
     let world = shop();
@@ -63,7 +58,7 @@ fn two_changes_that_pass_alone_and_fail_together_do_not_both_land() {
     let world = checked_by("for caller in call*.sh; do . ./lib.sh; . ./$caller || exit 1; done");
     world.commit(&[("lib.sh", "old() { :; }\n"), ("call1.sh", "old\n")]);
     let rename = world.quick("sed -i s/old/new/ lib.sh call1.sh", &[]).exits(0).id();
-    let caller = world.quick("echo old >call2.sh", &[]).exits(0).id();
+    let caller = world.quick("echo old >call2.sh", &["--attempts", "1"]).exits(0).id();
     world.ostler(&["land", &rename]).exits(0);
     let before = state(&world);
     world.ostler(&["land", &caller, "--json"]).exits(1).has("/unmet/0/requirement", "checks_green");

@@ -3,12 +3,16 @@
 mod agents;
 mod decisions;
 mod evidence;
+mod gitea;
+mod github;
 mod harnesses;
 mod landing;
 mod limits;
 mod money;
+mod policy;
 mod preflight;
 mod processes;
+mod queue;
 mod recording;
 mod recovery;
 mod runs;
@@ -19,6 +23,7 @@ mod subscriptions;
 mod tampering;
 mod terminal;
 mod trials;
+mod undo;
 mod verdicts;
 mod workspaces;
 
@@ -96,3 +101,21 @@ fn tool_call(number: usize, command: &str, output: &str) -> String {
 }
 
 const RESULT: &str = "{\"type\":\"result\",\"subtype\":\"success\",\"session_id\":\"c1\"}\n";
+
+/// Everything of the user's that a refusal must leave alone.
+fn state(world: &World) -> String {
+    world.sh("git rev-parse main; git ls-files --stage; git status --porcelain --ignored; grep -r . --exclude-dir=.git | sort")
+}
+
+fn operations(world: &World, verb: &str) -> Vec<serde_json::Value> {
+    world.ostler(&["ops", "--verb", verb, "--limit", "1000", "--json"]).exits(0).json().as_array().unwrap().clone()
+}
+
+/// A server that a test has started. It ends with the test.
+struct Server(std::process::Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}

@@ -79,7 +79,8 @@ fn database(world: &World) -> Connection {
 
 #[test]
 fn an_edit_a_reordering_and_a_deletion_are_located() {
-    let changes: [(fn(&mut Vec<Event>), _, _); 4] = [
+    type Edit = fn(&mut Vec<Event>);
+    let changes: [(Edit, _, _); 4] = [
         (|events| events[41].payload.push('!'), "edited", [42, 42]),
         (|events| events[40].header.tokens_out = Some(1), "edited", [41, 41]),
         (|events| events.swap(7, 8), "edited", [8, 8]),
