@@ -100,13 +100,26 @@ impl Policy {
     pub fn unmet(&self, facts: &Facts<'_>) -> Vec<Unmet> {
         let Facts { run, verdict, .. } = *facts;
         let (id, approvers) = (&run.order.id, run.approvers(verdict.patch.as_deref()));
-        let approve = Some(format!("ostler approve {id}")).filter(|_| run.order.proposed_by.is_none());
+        let approve = Some(format!("ostler approve {id}")).filter(|_| {
+            run.order.proposed_by.is_none()
+                && run.approvals.iter().all(|given| Some(&given.patch) != verdict.patch.as_ref())
+        });
         let mut unmet = Vec::from_iter(not_green(run, verdict));
         // With no merged tree, nothing more can be judged.
         if verdict.patch.is_none() {
             return unmet;
         }
         unmet.extend(reported(run));
+        if let Some(objectors) = run.pull.as_ref().map(|pull| &pull.objectors).filter(|objectors| !objectors.is_empty())
+        {
+            let problem = format!("changes are requested by {}", text::some_of(objectors, 10));
+            unmet.push(Unmet::new(
+                "no_objection",
+                problem,
+                "Make them, and have the review approved or dismissed.",
+                Some(format!("ostler revise {id}")),
+            ));
+        }
         let wanted = self.approvals.max(self.requires(Requirement::Approvals).into()) as usize;
         if approvers.len() < wanted {
             let has_lapsed = run.approvals.iter().any(|approval| Some(&approval.patch) != verdict.patch.as_ref());
@@ -157,11 +170,12 @@ impl Policy {
         }
         if self.requires(Requirement::SignedCommits) && !facts.can_sign {
             let remedy = "Set user.signingkey in git's configuration, and gpg.format for an SSH key.";
+            let push_again = run.pull.as_ref().map(|_| format!("ostler publish {id}"));
             unmet.push(Unmet::new(
                 "signed_commits",
-                "commits must be signed, and git has no signing key",
+                "its commits must be signed, and git had no key for that",
                 remedy,
-                None,
+                push_again,
             ));
         }
         if !facts.denied.is_empty() {
@@ -191,7 +205,7 @@ fn not_green(run: &Run, verdict: &Verdict) -> Option<Unmet> {
         }
         Outcome::Unrunnable => ("Make the checks run on the base, and land again.", Some(format!("ostler land {id}"))),
         _ if goes_back(run, verdict) => {
-            ("It goes back to the agent, and lands once that is put right.", Some(format!("ostler wait {id}")))
+            ("Landing sends it back to the agent. It lands once that is put right.", Some(format!("ostler land {id}")))
         }
         _ if run.order.proposed_by.is_some() => ("Put that right, and propose it again.", None),
         _ if run.has_attempt_left() => {
@@ -234,13 +248,27 @@ fn reported(run: &Run) -> Option<Unmet> {
 }
 
 impl Run {
-    /// Those who approve of this very patch, here or on the forge.
+    /// Those who approve of this very patch, here or on the forge, whichever are more. One person has two names.
     pub fn approvers(&self, patch: Option<&str>) -> BTreeSet<&str> {
         let here =
             self.approvals.iter().filter(|approval| Some(&*approval.patch) == patch).map(|approval| &approval.by);
         let there =
             self.pull.iter().filter(|pull| pull.commit_for(&self.work.head).is_some()).flat_map(|pull| &pull.approvers);
-        here.chain(there).filter(|by| Some(*by) != self.order.proposed_by.as_ref()).map(String::as_str).collect()
+        let here: BTreeSet<&str> =
+            here.filter(|by| Some(*by) != self.order.proposed_by.as_ref()).map(String::as_str).collect();
+        std::cmp::max_by_key(here, there.map(String::as_str).collect(), BTreeSet::len)
+    }
+
+    /// What to tell the agent about a verdict against its work.
+    pub fn corrections_for(&self, verdict: &Verdict) -> Vec<String> {
+        let branch = &self.order.base_branch;
+        let is_behind = verdict.base != self.order.base && verdict.merged.as_ref() != Some(&verdict.head);
+        let first = is_behind.then(|| {
+            format!(
+                "`{branch}` has moved, and what follows was found with it merged in. Run `git merge {branch}` first."
+            )
+        });
+        first.into_iter().chain(verdict.open_findings().map(ToString::to_string)).collect()
     }
 
     /// Within every cap.

@@ -47,9 +47,15 @@ pub struct Pull {
     pub head: Option<String>,
     /// Each commit that Ostler has pushed to its branch, or was about to, with the run's head that it stands for.
     pub pushed: Vec<(String, String)>,
+    /// Whether the last of those is signed.
+    pub is_signed: bool,
+    /// The branch that it would be merged into.
+    pub base: Option<String>,
     pub merged_as: Option<String>,
     /// Those who approve of the commit that was last pushed.
     pub approvers: Vec<String>,
+    /// Those whose latest review asks for changes.
+    pub objectors: Vec<String>,
     pub results: Vec<Reported>,
     /// The remarks that an agent has been given.
     pub answered: Vec<String>,

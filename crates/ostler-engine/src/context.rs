@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use ostler_core::run::Order;
 use ostler_gateway::Upstream;
-use ostler_git::{Identity, Mirror, UserRepo};
+use ostler_git::{Identity, Merge, Mirror, UserRepo};
 use ostler_record::OnSecret;
 use ostler_sandbox::{Environment, Host, Sandbox, Support, allowed_environment};
 use ostler_verify::{Project, Verifier};
@@ -164,6 +165,15 @@ impl Context {
         let tip = repo.tip(&format!("refs/{folder}/{branch}")).await?.ok_or_else(gone)?;
         mirror.import_base(repo, &tip).await?;
         Ok(tip)
+    }
+
+    /// `onto`, with the user's uncommitted work that the run began with. `None` if the two conflict.
+    pub async fn with_users_work(&self, order: &Order, onto: &str) -> Result<Option<String>> {
+        if order.start == order.base {
+            return Ok(Some(onto.into()));
+        }
+        let merge = self.verifier.bring_onto(onto, &order.base, &order.start, "The user's work").await?;
+        Ok(if let Merge::Clean { commit } = merge { Some(commit) } else { None })
     }
 
     pub fn redact(&self, text: &str) -> String {

@@ -86,6 +86,9 @@ impl From<ostler_forge::Error> for Problem {
         use ostler_forge::Error;
         match &error {
             Error::NotAForge(_) => Self::usage(error),
+            Error::NoToken { host, variable: "GH_ENTERPRISE_TOKEN" } => Self::usage(&error).hint(format!(
+                "If it is a GitHub Enterprise, export GH_ENTERPRISE_TOKEN and GH_HOST={host}, or run `gh auth login --hostname {host}`."
+            )),
             Error::NoToken { host, variable } if variable.starts_with("GH_") => {
                 Self::usage(&error).hint(format!("Export {variable}, or run `gh auth login --hostname {host}`."))
             }

@@ -154,7 +154,7 @@ impl Engine {
             accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
         };
         let (mut run, mut context) = (Run::new(order, caps), Context { launch, config, verifier, upstreams });
-        if context.wants_pull(request.pr, &project)? {
+        if context.wants_pull(request.pr, &project, caller).await? {
             context.prepare_for_pull(&mut run, caller).await?;
         }
         let intent =

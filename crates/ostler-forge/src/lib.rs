@@ -43,6 +43,7 @@ pub struct PullRequest {
     pub url: String,
     pub author: String,
     pub head: String,
+    pub base: String,
     pub is_open: bool,
     /// `None` while the forge is working it out.
     pub mergeable: Option<bool>,
@@ -73,6 +74,7 @@ pub struct Decision {
     pub author: String,
     pub commit: String,
     pub approves: bool,
+    pub objects: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -120,6 +122,7 @@ pub trait Forge: Send + Sync {
             url: string(&pull["html_url"]),
             author: login(&pull),
             head: string(&pull["head"]["sha"]),
+            base: string(&pull["base"]["ref"]),
             is_open: pull["state"] == "open",
             mergeable: pull["mergeable"].as_bool(),
             merged_as: pull["merge_commit_sha"].as_str().filter(|_| pull["merged"] == true).map(Into::into),
@@ -162,8 +165,9 @@ pub trait Forge: Send + Sync {
             let state = review["state"]
                 .as_str()
                 .filter(|state| !["COMMENT", "COMMENTED", "PENDING", "REQUEST_REVIEW"].contains(state))?;
-            let approves = state == "APPROVED" && review["dismissed"] != true;
-            Some(Decision { author: login(review), commit: string(&review["commit_id"]), approves })
+            let state = if review["dismissed"] == true { "DISMISSED" } else { state };
+            let (approves, objects) = (state == "APPROVED", ["CHANGES_REQUESTED", "REQUEST_CHANGES"].contains(&state));
+            Some(Decision { author: login(review), commit: string(&review["commit_id"]), approves, objects })
         };
         Ok(self.api().list(&format!("pulls/{number}/reviews"), None).await?.iter().filter_map(decision).collect())
     }

@@ -58,20 +58,32 @@ impl Location {
         parse().ok_or_else(|| Error::NotAForge(url.rsplit('@').next().unwrap_or(url).into()))
     }
 
+    fn is_githubs(&self) -> bool {
+        self.host == "github.com" || self.host.ends_with(".ghe.com")
+    }
+
+    /// Where the host is GitHub's own, or the user has named it.
+    pub fn known_kind(&self, settings: &Settings, environment: &BTreeMap<String, String>) -> Option<Kind> {
+        settings.kind.or((self.is_githubs() || environment.get("GH_HOST") == Some(&self.host)).then_some(Kind::GitHub))
+    }
+
     /// Gives the forge, and the token that it is reached with.
     pub async fn connect(
         &self,
         settings: &Settings,
         environment: &BTreeMap<String, String>,
     ) -> Result<(Box<dyn Forge>, String)> {
-        let is_githubs = self.host == "github.com" || self.host.ends_with(".ghe.com");
-        let kind = match settings.kind {
+        let named = self.known_kind(settings, environment);
+        let kind = match named {
             Some(kind) => kind,
-            None if is_githubs || environment.get("GH_HOST") == Some(&self.host) => Kind::GitHub,
             None => self.probe().await?,
         };
+        // A host that is merely no Gitea could be anyone's. It gets only a token that gh keeps for it.
+        let mut environment = environment.clone();
+        environment.retain(|name, _| named.is_some() || !name.ends_with("_ENTERPRISE_TOKEN"));
+        let environment = &environment;
         let (variables, usual_api) = match kind {
-            Kind::GitHub if is_githubs => (["GH_TOKEN", "GITHUB_TOKEN"], format!("https://api.{}", self.host)),
+            Kind::GitHub if self.is_githubs() => (["GH_TOKEN", "GITHUB_TOKEN"], format!("https://api.{}", self.host)),
             Kind::GitHub => (["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"], format!("{}/api/v3", self.site)),
             Kind::Gitea => (["GITEA_TOKEN", "FORGEJO_TOKEN"], format!("{}/api/v1", self.site)),
         };

@@ -187,8 +187,11 @@ impl Checkout {
             fs::write(git_dir.join("shallow"), boundary)?;
         }
         if layout.head != base || !layout.aside.is_empty() {
-            let pack =
-                self.mirror.git().args(["pack-objects", "-q", "--revs"]).args([git_dir.join("objects/pack/pack")]);
+            let pack = self
+                .mirror
+                .git()
+                .args(["pack-objects", "-q", "--revs", "--window=0"])
+                .args([git_dir.join("objects/pack/pack")]);
             let aside: String = layout.aside.iter().map(|(_, commit)| format!("{commit}\n")).collect();
             pack.input(format!("{aside}{}\n^{base}\n", layout.head)).run().await?;
         }

@@ -1,10 +1,11 @@
 //! Builds every git process, with a fixed environment and with hooks off.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
@@ -33,7 +34,7 @@ impl Git {
     /// Reads no configuration of the user's or the system's.
     pub fn bare() -> Self {
         let path = std::env::var_os("PATH").unwrap_or_default();
-        Self::new().env("PATH", path).env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_CONFIG_GLOBAL", "/dev/null")
+        Self::new(Some(&path)).env("PATH", &path).env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_CONFIG_GLOBAL", "/dev/null")
     }
 
     pub fn owned(git_dir: &Path) -> Self {
@@ -45,12 +46,12 @@ impl Git {
 
     /// Reads the user's configuration, which `environment` locates.
     pub fn as_user(directory: &Path, environment: &BTreeMap<String, String>) -> Self {
-        let git = Self::new().within(directory).env("GIT_OPTIONAL_LOCKS", "0");
+        let git = Self::new(environment.get("PATH").map(OsStr::new)).within(directory).env("GIT_OPTIONAL_LOCKS", "0");
         environment.iter().fold(git, |git, (name, value)| git.env(name, value))
     }
 
-    fn new() -> Self {
-        let mut command = Command::new("git");
+    fn new(path: Option<&OsStr>) -> Self {
+        let mut command = Command::new(program(path));
         command.env_clear().env("LC_ALL", "C").env("GIT_TERMINAL_PROMPT", "0").env("GIT_NO_REPLACE_OBJECTS", "1");
         command.args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -136,6 +137,16 @@ impl Git {
         if output.status.success() { Ok(output.stdout) } else { Err(self.failure(&output)) }
     }
 
+    /// For a question about objects, named by their ids, whose answer can never change.
+    pub async fn remembered(self) -> Result<Vec<u8>> {
+        let command = self.command.as_std();
+        let question = crate::digest(format!(
+            "{:?}",
+            (command.get_current_dir(), Vec::from_iter(command.get_args()), &self.input)
+        ));
+        crate::memory::recall(question, self.bytes()).await
+    }
+
     pub async fn run(self) -> Result<()> {
         self.bytes().await.map(drop)
     }
@@ -158,6 +169,16 @@ impl Git {
     pub async fn paths(self) -> Result<Vec<PathBuf>> {
         Ok(fields(&self.bytes().await?).map(path).collect())
     }
+}
+
+/// With a bare name and another PATH, starting a process would copy the whole daemon first.
+fn program(path: Option<&OsStr>) -> PathBuf {
+    static FOUND: Mutex<BTreeMap<OsString, PathBuf>> = Mutex::new(BTreeMap::new());
+    let (path, mut found) = (path.unwrap_or_default(), FOUND.lock().unwrap_or_else(PoisonError::into_inner));
+    // A relative folder would be looked for in a checkout.
+    let search = || which::which_in_global("git", Some(path)).ok()?.find(|program| program.is_absolute());
+    let program = found.get(path).filter(|known| known.exists()).cloned().or_else(search);
+    program.inspect(|program| drop(found.insert(path.into(), program.clone()))).unwrap_or("git".into())
 }
 
 fn text(bytes: &[u8]) -> String {

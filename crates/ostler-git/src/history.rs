@@ -61,11 +61,21 @@ impl History<'_> {
         }
     }
 
+    /// The copy is only ever asked about ids. A shallow clone's history can deepen.
+    pub(crate) async fn ask(self, git: Git) -> Result<Vec<u8>> {
+        match self {
+            Self::Copy(mirror) if !mirror.history().join("shallow").exists() => git.remembered().await,
+            _ => git.bytes().await,
+        }
+    }
+
     /// What `git log` lists for `selection`, newest first, and never a parent before its child.
     pub async fn commits(self, selection: &[&str]) -> Result<Vec<Commit>> {
         let flags = ["log", "-z", "--date=raw", "--no-show-signature", "--no-notes", "--encoding=UTF-8", COMMIT_FORMAT];
+        let mut selection = selection.to_vec();
+        selection.dedup();
         let order = selection.iter().any(|word| word.starts_with('^')).then_some("--topo-order");
-        let listed = self.git().args(flags).args(order).args(selection).args(["--"]).bytes().await?;
+        let listed = self.ask(self.git().args(flags).args(order).args(&selection).args(["--"])).await?;
         let fields: Vec<String> = String::from_utf8_lossy(&listed).split('\0').map(Into::into).collect();
         let commit = |[id, tree, parents, a, b, c, x, y, z, message]: [String; 10]| {
             let parents = parents.split_whitespace().map(Into::into).collect();
@@ -81,7 +91,7 @@ impl History<'_> {
 
     /// The SHA-256 digest of what `git cat-file commit` prints.
     pub async fn commit_digest(self, id: &str) -> Result<String> {
-        Ok(hex::encode(Sha256::digest(self.git().args(["cat-file", "commit", id]).bytes().await?)))
+        Ok(hex::encode(Sha256::digest(self.ask(self.git().args(["cat-file", "commit", id])).await?)))
     }
 
     /// False too where either is not here.
@@ -92,7 +102,7 @@ impl History<'_> {
     pub async fn patch(self, from: &str, to: &str) -> Result<Patch> {
         let git = self.git().setting("diff.suppressBlankEmpty=false").setting("diff.renameLimit=1000");
         let flags = ["diff-tree", "-r", "-p", "-U3", "-M", "--text", "--full-index", "--indent-heuristic"];
-        let text = git.args(flags).args([from, to]).bytes().await?;
+        let text = self.ask(git.args(flags).args([from, to])).await?;
         let (mut hasher, mut patch, mut blob, mut number) = (Sha256::new(), Patch::default(), String::new(), None);
         for line in text.split_inclusive(|&byte| byte == b'\n') {
             let after = |start: &str, end: &[char]| {
@@ -129,7 +139,7 @@ impl History<'_> {
         }
         let request: String = names.iter().map(|name| format!("{}\n", name.as_ref())).collect();
         let answer =
-            self.git().args(["cat-file", "--batch=%(objecttype) %(objectsize)"]).input(request).bytes().await?;
+            self.ask(self.git().args(["cat-file", "--batch=%(objecttype) %(objectsize)"]).input(request)).await?;
         let (mut rest, mut blobs) = (&answer[..], Vec::new());
         while let Some(end) = rest.iter().position(|&byte| byte == b'\n') {
             let header = String::from_utf8_lossy(&rest[..end]);

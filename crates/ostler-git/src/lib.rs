@@ -7,6 +7,7 @@ mod checkout;
 mod command;
 mod history;
 mod land;
+mod memory;
 mod mirror;
 mod notes;
 mod remote;

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::command::{Git, fields, path};
-use crate::{Identity, Result, UserRepo};
+use crate::{Error, History, Identity, Result, UserRepo};
 
 #[derive(Debug, Clone)]
 pub struct Mirror {
@@ -151,18 +151,24 @@ impl Mirror {
     }
 
     pub async fn tree_of(&self, commit: &str) -> Result<String> {
-        self.git().args(["rev-parse", &format!("{commit}^{{tree}}")]).line().await
+        let object = self.git().args(["cat-file", "commit", commit]).remembered().await?;
+        Ok(String::from_utf8_lossy(&object).split_whitespace().nth(1).unwrap_or_default().into())
     }
 
     pub async fn merge_base(&self, one: &str, other: &str) -> Result<Option<String>> {
         if one == other {
             return Ok(Some(one.into()));
         }
-        self.git().args(["merge-base", one, other]).line_if_any().await
+        match History::Copy(self).ask(self.git().args(["merge-base", one, other])).await {
+            // Git says nothing where they share no history.
+            Err(Error::Failed { stderr, .. }) if stderr.is_empty() => Ok(None),
+            answer => Ok(Some(String::from_utf8_lossy(&answer?).trim_end().into())),
+        }
     }
 
     pub async fn descends_from(&self, commit: &str, ancestor: &str) -> Result<bool> {
-        Ok(self.merge_base(commit, ancestor).await?.as_deref() == Some(ancestor))
+        // In one order, so that asking both ways is one question.
+        Ok(self.merge_base(commit.min(ancestor), commit.max(ancestor)).await?.as_deref() == Some(ancestor))
     }
 
     /// The first commit on the main line of `tip` that holds its ancestor `commit`.

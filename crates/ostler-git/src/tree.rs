@@ -36,7 +36,7 @@ pub struct Change {
 
 impl Mirror {
     pub async fn files(&self, tree: &str) -> Result<BTreeMap<PathBuf, Entry>> {
-        let listed = self.git().args(["ls-tree", "-r", "-z", tree]).bytes().await?;
+        let listed = self.git().args(["ls-tree", "-r", "-z", tree]).remembered().await?;
         let parse = |line: &[u8]| {
             let (head, name) = line.split_at(line.iter().position(|&byte| byte == b'\t')?);
             let mut words = std::str::from_utf8(head).ok()?.split(' ');
@@ -49,7 +49,7 @@ impl Mirror {
         if from == to {
             return Ok(Vec::new());
         }
-        let listed = self.git().args(["diff-tree", "-r", "-z", "--no-renames", from, to]).bytes().await?;
+        let listed = self.git().args(["diff-tree", "-r", "-z", "--no-renames", from, to]).remembered().await?;
         let parse = |pair: &[&[u8]]| {
             let words: Vec<&str> = std::str::from_utf8(&pair[0][1..]).ok()?.split(' ').collect();
             let (before, after) = (Entry::parse(words[0], words[2]), Entry::parse(words[1], words[3]));

@@ -109,6 +109,14 @@ impl UserRepo {
     }
 
     pub async fn tip(&self, reference: &str) -> Result<Option<String>> {
+        // A ref that has a file of its own is that file, which git replaces whole.
+        let loose = std::fs::read_to_string(self.git_dir.join(reference)).unwrap_or_default();
+        if [40, 64].contains(&loose.trim_end().len())
+            && loose.trim_end().bytes().all(|digit| digit.is_ascii_hexdigit())
+            && !reference.contains("..")
+        {
+            return Ok(Some(loose.trim_end().into()));
+        }
         let listed =
             self.shared_git().args(["for-each-ref", "--format=%(objectname) %(refname)", reference]).line().await?;
         Ok(listed.lines().find_map(|line| line.strip_suffix(reference)?.strip_suffix(' ')).map(Into::into))
@@ -180,17 +188,21 @@ impl UserRepo {
 
     /// Points `branch` at `commit`, whose objects are in the repository at `source`. Never moves an existing branch.
     pub async fn create_branch(&self, branch: &str, commit: &str, source: &crate::Mirror, base: &str) -> Result<()> {
-        if self.branch_tip(branch).await?.as_deref() == Some(commit) {
-            return Ok(());
-        }
         self.receive(source, commit, base).await?;
-        self.shared_git().args(["update-ref", "-m", "ostler", &format!("refs/heads/{branch}"), commit, ""]).run().await
+        let created = self
+            .shared_git()
+            .args(["update-ref", "-m", "ostler", &format!("refs/heads/{branch}"), commit, ""])
+            .run()
+            .await;
+        if created.is_err() && self.branch_tip(branch).await?.as_deref() == Some(commit) { Ok(()) } else { created }
     }
 
     /// Copies in the objects of `commit` that `base` lacks.
     pub async fn receive(&self, source: &crate::Mirror, commit: &str, base: &str) -> Result<()> {
-        let pack =
-            source.git().args(["pack-objects", "-q", "--revs", "--stdout"]).input(format!("{commit}\n^{base}\n"));
+        let pack = source
+            .git()
+            .args(["pack-objects", "-q", "--revs", "--window=0", "--stdout"])
+            .input(format!("{commit}\n^{base}\n"));
         self.shared_git().args(["unpack-objects", "-q"]).input(pack.bytes().await?).run().await
     }
 }

@@ -117,6 +117,9 @@ impl Audit {
             let detail = format!("{} of its {} checkpoints are stored", checkpoints.len(), session.checkpoints);
             findings.fault(FaultKind::Removed, id, None, detail);
         }
+        if session.was_altered {
+            findings.fault(FaultKind::Edited, id, None, "its seal was changed before a later write");
+        }
         pins.push(Pin { events: session.events, head: session.head, by: "the session's seal".into() });
         pins.sort_by_key(|pin| pin.events);
         let length = pins.last().map_or(0, |pin| pin.events);

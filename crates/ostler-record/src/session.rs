@@ -118,6 +118,8 @@ pub struct Session {
     pub checkpoints: u64,
     /// The payloads of this many events, from the first on, have aged out.
     pub aged: u64,
+    /// Its seal was once found broken. Every later one says so, and so covers nothing up.
+    pub was_altered: bool,
     /// How many of a recorder's batches have been taken in.
     pub batches: u64,
     /// The recorder's own note of how far it had read.
@@ -136,6 +138,7 @@ impl Session {
             events: 0,
             checkpoints: 0,
             aged: 0,
+            was_altered: false,
             batches: 0,
             progress: None,
             totals: Totals::default(),

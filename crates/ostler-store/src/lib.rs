@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use charges::CostRow;
-pub use operations::{Filter, Operation};
+pub use operations::{Filter, Operation, Scope};
 use ostler_record::Keyring;
 pub use runs::Intent;
 use rusqlite::{Connection, OpenFlags};

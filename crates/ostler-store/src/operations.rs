@@ -1,6 +1,6 @@
 //! The chained audit log.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ostler_core::Millis;
 use ostler_core::supervisor::Event;
@@ -41,6 +41,14 @@ pub struct Filter {
     pub limit: u32,
 }
 
+/// Whose operations a check of the log is about. It starts at their first.
+#[derive(Debug, Clone, Copy)]
+pub enum Scope<'a> {
+    All,
+    Run(&'a str),
+    Session(&'a str),
+}
+
 /// Signed again at every write, like a session's seal.
 #[derive(Serialize, Deserialize)]
 struct LogHead {
@@ -77,7 +85,7 @@ pub(crate) fn append(db: &Writing<'_>, run: Option<&str>, actor: &str, at: Milli
     let mut log = match sealed(db, &db.keys.ring)? {
         Some(Ok(log)) => LogHead { operations: log.operations.max(stored as u64), at: log.at.max(at), ..log },
         None if stored == 0 => LogHead { operations: 0, at, head: Link::genesis(CHAIN) },
-        _ => LogHead { operations: stored as u64, at, head: crate::sessions::broken() },
+        _ => LogHead { operations: stored as u64, at, head: Link::genesis("\0broken") },
     };
     for event in events {
         let body = serde_json::to_string(event)?;
@@ -167,15 +175,21 @@ impl Store {
         rows.collect()
     }
 
-    /// Checks the log from a run's first operation, or from the very first, up to its signed head. Also gives the
-    /// sessions that it says the run, or anyone, has opened.
-    pub fn audit_operations(&self, keys: &Keyring, run: Option<&str>) -> Result<(Findings, Vec<String>)> {
-        let (db, mut findings, mut sessions) = (self.connection(), Findings::default(), Vec::new());
-        let created = "SELECT seq FROM operations WHERE run = ? AND body LIKE '{\"verb\":\"created\"%' LIMIT 1";
-        let first: Option<i64> =
-            run.map_or(Ok(Some(1)), |run| db.query_row(created, [run], |row| row.get(0)).optional())?;
+    /// Checks the log up to its signed head. Also gives the sessions in `scope` that it says were opened, each with its
+    /// number of checkpoints.
+    pub fn audit_operations(&self, keys: &Keyring, scope: Scope<'_>) -> Result<(Findings, BTreeMap<String, u64>)> {
+        let (db, mut findings, mut sessions) = (self.connection(), Findings::default(), BTreeMap::new());
+        let find = |condition: &str, id: &str| {
+            db.query_row(&format!("SELECT seq FROM operations WHERE {condition} LIMIT 1"), [id], |row| row.get(0))
+                .optional()
+        };
+        let first: Option<i64> = match scope {
+            Scope::All => Some(1),
+            Scope::Run(id) => find("run = ? AND +verb = 'created'", id)?,
+            Scope::Session(id) => find("verb = 'session' AND body ->> 'id' = ?", id)?,
+        };
         if first.is_none() {
-            findings.fault(FaultKind::Removed, CHAIN, None, "the operation that created the run is gone");
+            findings.fault(FaultKind::Removed, CHAIN, None, "the operation that it began with is gone");
         }
         let before = first.unwrap_or(1).max(1) - 1;
         let stored_link =
@@ -194,11 +208,19 @@ impl Store {
             } else if link_after(link, row.get(1)?, text(2).unwrap_or_default(), text(3), body.as_bytes()) != hash {
                 findings.fault(FaultKind::Edited, CHAIN, Some(seq - 1..seq), "edited or moved");
             }
-            if body.starts_with(r#"{"verb":"session""#)
-                && run.is_none_or(|run| text(3) == Some(run))
-                && let Ok(Event::Session { id, .. }) = serde_json::from_str(body)
-            {
-                sessions.push(id);
+            let is_wanted = |id: &str| match scope {
+                Scope::All => true,
+                Scope::Run(run) => text(3) == Some(run),
+                Scope::Session(session) => id == session,
+            };
+            let is_about_a_session =
+                [r#"{"verb":"session""#, r#"{"verb":"checkpoint""#].iter().any(|start| body.starts_with(start));
+            match is_about_a_session.then(|| serde_json::from_str(body).ok()).flatten() {
+                Some(Event::Session { id, .. }) if is_wanted(&id) => drop(sessions.insert(id, 0)),
+                Some(Event::Checkpoint { session, .. }) => {
+                    sessions.get_mut(&session).into_iter().for_each(|count| *count += 1)
+                }
+                _ => {}
             }
             (link, reached, findings.events) = (hash, seq, findings.events + 1);
         }

@@ -1,7 +1,7 @@
 //! Sessions: their signed state, their checkpoints, and finding them.
 
 use ostler_core::{Millis, name_of, supervisor};
-use ostler_record::{About, Batch, Boundary, Checkpoint, Envelope, Event, Link, Segment, Session};
+use ostler_record::{About, Batch, Boundary, Checkpoint, Envelope, Event, Segment, Session};
 use rusqlite::{OptionalExtension, params};
 
 use crate::{Error, Result, Store, Writing, operations};
@@ -24,11 +24,6 @@ pub enum Sessions<'a> {
 pub(crate) struct Open {
     pub row: i64,
     pub session: Session,
-}
-
-/// What a chain goes on from when its signed head does not verify. The break then shows for good.
-pub(crate) fn broken() -> Link {
-    Link::genesis("\0broken")
 }
 
 impl Store {
@@ -142,7 +137,7 @@ impl Open {
         let seal = Envelope::parse(seal).map_err(unreadable)?;
         let session = match seal.open::<Session>(&db.keys.ring) {
             Ok(session) if session.about.id == id => session,
-            _ => Session { head: broken(), ..seal.claim().map_err(unreadable)? },
+            _ => Session { was_altered: true, ..seal.claim().map_err(unreadable)? },
         };
         Ok(Some(Self { row, session }))
     }

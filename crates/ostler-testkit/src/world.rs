@@ -11,6 +11,9 @@ use serde_json::Value;
 
 use crate::Model;
 
+/// Far longer than any command takes, so that a deadlock fails its test.
+const COMMAND_TIME_MAX: Duration = Duration::from_secs(240);
+
 /// What `scripts/install-tools` installs.
 pub fn tools() -> PathBuf {
     let tools = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.tools");
@@ -201,7 +204,13 @@ impl Drop for World {
 
 impl Ran {
     pub fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (pid, (sender, ended)) = (child.id(), std::sync::mpsc::channel());
+        std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
+        let output = ended.recv_timeout(COMMAND_TIME_MAX).unwrap_or_else(|_| {
+            let _ = Command::new("kill").args(["-KILL", &pid.to_string()]).status();
+            panic!("it never ended: {command:?}")
+        });
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Self { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }

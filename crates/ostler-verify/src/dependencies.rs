@@ -44,7 +44,10 @@ pub(crate) async fn newly_declared(verifier: &Verifier, changes: &[Change]) -> R
     let changes: Vec<&Change> = changes.iter().filter(|change| is_dependency_file(&change.path)).collect();
     let names = |path: &Path, text: &str| -> BTreeSet<String> {
         let entries = declared(path, text).unwrap_or_default();
-        entries.iter().filter_map(|entry| Some(pattern!(r"^[@\w./-]+").find(entry)?.as_str().into())).collect()
+        // An entry may give its package another name.
+        let named =
+            entries.iter().flat_map(|entry| pattern!(r#"(?:^| npm:|"package":")(@?[\w./-]+)"#).captures_iter(entry));
+        named.map(|name| name[1].into()).collect()
     };
     let sides = verifier.both_sides(&changes).await?;
     Ok(changes

@@ -16,7 +16,7 @@ const MESSAGE_BYTES_MAX: u64 = 1 << 20;
 /// The change is staged, as it would be for `git commit`. What a hook edits was not verified, and so cannot land.
 const PRE_COMMIT: &str = r#"git reset -q --soft "$2" && tree=$(git write-tree) && "$1" || exit
 git diff --quiet && [ "$(git write-tree)" = "$tree" ] || { echo "It changed these files:"; git diff --name-only "$tree"; exit 1; }"#;
-const COMMIT_MSG: &str = r#"hook=$1; shift; for message; do "$hook" "$message" || exit; done"#;
+const COMMIT_MSG: &str = r#"hook=$1; shift; for message; do "$hook" "$message" || { echo "Amend the commit: $(head -n 1 "$message")"; exit 1; }; done"#;
 
 enum Hook {
     /// At this path in the base.
@@ -33,7 +33,7 @@ impl Verifier {
         project: &Project,
         folder: &Path,
         (onto, commit): (&str, &str),
-        messages: &mut [String],
+        messages: &mut [&mut String],
     ) -> Result<Option<String>> {
         let hooks: Vec<_> = ["pre-commit", "commit-msg"]
             .into_iter()
@@ -67,8 +67,8 @@ impl Verifier {
         }
         for (file, message) in files.iter().zip(messages) {
             let edited = read_untrusted(&outside.join(file), MESSAGE_BYTES_MAX)?;
-            if edited != *message {
-                *message = ostler_core::text::plain(&self.redactor.redact(&edited));
+            if edited != **message {
+                **message = ostler_core::text::plain(&self.redactor.redact(&edited));
             }
         }
         Ok(None)

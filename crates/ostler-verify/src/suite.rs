@@ -77,7 +77,7 @@ impl Verifier {
         // With no sandbox, suites share the host's ports.
         let _alone = if self.sandbox.is_isolated() { None } else { Some(self.shared.turn_at(PathBuf::new()).await) };
         let _core = self.shared.suites.acquire().await;
-        let (suite, is_repeatable) = self.run_checks(trial, &checks).await?;
+        let (suite, is_repeatable) = Box::pin(self.run_checks(trial, &checks)).await?;
         if is_repeatable {
             fs::create_dir_all(self.mirror.root().join("results"))?;
             fs::write(file, serde_json::to_vec(&suite).map_err(std::io::Error::other)?)?;

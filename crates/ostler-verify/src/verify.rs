@@ -122,7 +122,8 @@ impl Verifier {
         if !verdict.sandboxed {
             verdict.notes.push("No sandbox was used, so the change could have altered this result.".into());
         }
-        match self.merge_and_judge(request, &mut verdict).await {
+        // On the heap, or its size would be added to that of every caller.
+        match Box::pin(self.merge_and_judge(request, &mut verdict)).await {
             Err(error @ (Error::Setup { .. } | Error::Settings(_) | Error::NoChecks | Error::Submodule(_))) => {
                 verdict.findings.push(Finding::new(FindingKind::Unrunnable, "the base", error.to_string()));
             }

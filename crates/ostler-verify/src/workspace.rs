@@ -100,7 +100,7 @@ impl Verifier {
         installed: &Installed,
         submodules: Access,
     ) -> Result<Workspace> {
-        let mut workspace = self.bare_workspace(project, placement).await?;
+        let mut workspace = Box::pin(self.bare_workspace(project, placement)).await?;
         workspace
             .mounts
             .iter_mut()

@@ -19,7 +19,9 @@ impl Session {
         let caller = self.client.caller.clone();
         match command {
             Landing::Land { target, dry_run } => self.land(target, dry_run).await,
-            Landing::Undo { revision, land } => self.undo(UndoRequest { caller, revision, land }).await,
+            Landing::Undo { revision, land, subject } => {
+                self.undo(UndoRequest { caller, revision, land, subject }).await
+            }
             Landing::Publish(target) => {
                 let path = format!("/v1/runs/{}/publish", self.id(target).await?);
                 let run: RunView = self.client.post_until_answered(&path, &caller).await?;
@@ -46,6 +48,10 @@ impl Session {
         if let Some(later) = &run.followed_by {
             run = self.client.get(&format!("/v1/runs/{later}")).await?;
         }
+        if run.follows.is_some() && !run.settled && !dry_run {
+            let cursor = follow::end_of_log(&mut self.client, &run.id).await?;
+            run = follow::follow_proposal(&mut self.client, &run.id, cursor, Attention::default()).await?;
+        }
         if dry_run || run.phase != Phase::Done {
             let answer: DryRun =
                 self.client.post_until_answered(&format!("/v1/runs/{id}/dry-run"), &self.client.caller.clone()).await?;
@@ -53,7 +59,10 @@ impl Session {
             return Ok(if answer.would_land && dry_run { Exit::Done } else { Exit::Failed });
         }
         let run = self.command_and_settle(&run.id, Command::Land).await?;
-        self.output.print(&json!({"id": run.id, "landed": run.landed, "unmet": run.unmet}), |_| render::landing(&run));
+        self.output.print(
+            &json!({"id": run.id, "landed": run.landed, "unmet": run.unmet, "followed_by": run.followed_by}),
+            |_| render::landing(&run),
+        );
         Ok((&run).into())
     }
 

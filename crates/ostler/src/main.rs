@@ -20,6 +20,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// As much as a main thread has. A debug build's futures need more than the default.
+const STACK_BYTES: usize = 8 << 20;
+
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1);
     if arguments.next().is_some_and(|first| first == ostler_sandbox::init::ARGUMENT) {
@@ -37,7 +40,7 @@ fn main() -> ExitCode {
         cli::Command::Daemon(cli::Daemon::Run) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
-    let exit = runtime.enable_all().build().map_err(Into::into).and_then(|runtime| {
+    let exit = runtime.enable_all().thread_stack_size(STACK_BYTES).build().map_err(Into::into).and_then(|runtime| {
         let exit = runtime.block_on(commands::execute(cli.command, output));
         runtime.shutdown_background();
         exit

@@ -79,6 +79,7 @@ def show(pull):
         "html_url": f"https://forge.example/o/r/pull/{pull['number']}",
         "user": {"login": "me"},
         "head": {"ref": pull["head"], "sha": head},
+        "base": {"ref": pull["base"]},
         "mergeable": merges if pull["looks"] > 1 else None,
         "merged": "merged" in pull,
         "merge_commit_sha": pull.get("merged"),

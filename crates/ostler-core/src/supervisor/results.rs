@@ -36,7 +36,7 @@ impl Turn<'_> {
         let (outcome, summary) = (verdict.outcome, verdict.summary());
         if matches!(outcome, Outcome::Rejected | Outcome::Tampered | Outcome::MergeConflict) {
             self.run.attempt = Attempt::Due;
-            self.run.corrections = verdict.open_findings().map(ToString::to_string).collect();
+            self.run.corrections = self.run.corrections_for(&verdict);
         }
         self.record(verdict);
         match (outcome, asked_by, phase) {

@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ostler_core::lifecycle::Phase;
+use ostler_core::policy::Method;
 use ostler_core::proposal::{Placed, Pull, PullState, Reported};
 use ostler_core::run::{Run, Unmet};
 use ostler_core::supervisor::Input;
+use ostler_core::verdict::Outcome;
 use ostler_core::{name_of, text};
 use ostler_forge::text::defuse;
-use ostler_forge::{Draft, Forge, Location};
+use ostler_forge::{Decision, Draft, Forge, Location};
 use ostler_git::{History, Remote, UserRepo};
 use ostler_sandbox::Environment;
 use ostler_verify::Project;
@@ -20,6 +22,7 @@ use super::{Change, pull_text, queue};
 use crate::config::Config;
 use crate::context::Context;
 use crate::driver::Driver;
+use crate::record::Statement;
 use crate::{Caller, Engine, Problem, Result, RunView, lock};
 
 /// How long a forge is given to work out whether a pull request merges.
@@ -45,15 +48,20 @@ pub(super) struct Feedback {
     pub answered: Vec<String>,
 }
 
+async fn locate(repo: &UserRepo, remote: &str, config: &Config) -> Result<(Location, ostler_forge::Settings)> {
+    let none = || {
+        Problem::usage(format!("this repository has no remote called `{remote}`"))
+            .hint("Add it, or set `remote` in config.toml.")
+    };
+    let location = Location::parse(&repo.setting(&format!("remote.{remote}.url")).await?.ok_or_else(none)?)?;
+    let settings = config.forges.get(&location.host).cloned().unwrap_or_default();
+    Ok((location, settings))
+}
+
 impl Connection {
     pub async fn open(repo: &UserRepo, remote: &str, config: &Config, environment: &Environment) -> Result<Self> {
-        let none = || {
-            Problem::usage(format!("this repository has no remote called `{remote}`"))
-                .hint("Add it, or set `remote` in config.toml.")
-        };
-        let location = Location::parse(&repo.setting(&format!("remote.{remote}.url")).await?.ok_or_else(none)?)?;
-        let (forge, token) =
-            location.connect(&config.forges.get(&location.host).cloned().unwrap_or_default(), environment).await?;
+        let (location, settings) = locate(repo, remote, config).await?;
+        let (forge, token) = location.connect(&settings, environment).await?;
         Ok(Self {
             forge,
             repo: repo.clone(),
@@ -73,6 +81,11 @@ impl Connection {
         }
     }
 
+    pub async fn push_note(&self, context: &Context, statement: &Statement) -> Result<()> {
+        let _turn = context.verifier.shared.turn_at(context.verifier.mirror.root().join("notes")).await;
+        Ok(self.remote().push_note(&statement.note).await?)
+    }
+
     /// `known`, as the forge has it now.
     async fn look_at(&self, known: &Pull, wait: Duration) -> Result<Pull> {
         let (Some(number), Some((pushed, _))) = (known.number, known.pushed.last()) else { return Ok(known.clone()) };
@@ -86,19 +99,27 @@ impl Connection {
             }
             tokio::time::sleep(MERGEABILITY_EVERY).await;
         };
-        let (decisions, results) = (self.forge.decisions(number).await?, self.forge.results(pushed).await?);
+        let decisions = self.forge.decisions(number).await?;
+        let results = if seen.head == *pushed { self.forge.results(pushed).await? } else { Vec::new() };
         let members = if decisions.is_empty() { Vec::new() } else { self.forge.members().await? };
-        let approves = |member: &String| {
-            let last = decisions.iter().rfind(|decision| decision.author == *member);
-            *member != seen.author && last.is_some_and(|last| last.approves && last.commit == *pushed)
+        let whose_last = |holds: &dyn Fn(&Decision) -> bool| {
+            let others = members.iter().filter(|member| **member != seen.author);
+            others
+                .filter(|member| decisions.iter().rfind(|decision| decision.author == **member).is_some_and(holds))
+                .cloned()
+                .collect()
         };
+        let (approvers, objectors) =
+            (whose_last(&|last| last.approves && last.commit == *pushed), whose_last(&|last| last.objects));
         let state = match (&seen.merged_as, seen.is_open) {
             (Some(_), _) => PullState::Merged,
             (None, true) => PullState::Open,
             (None, false) => PullState::Closed,
         };
         Ok(Pull {
-            approvers: members.into_iter().filter(approves).collect(),
+            approvers,
+            objectors,
+            base: Some(seen.base),
             results: results.into_iter().map(|result| Reported { name: result.name, passed: result.passed }).collect(),
             state,
             url: Some(seen.url),
@@ -111,8 +132,21 @@ impl Connection {
 }
 
 impl Context {
-    pub(crate) fn wants_pull(&self, asked: Option<bool>, project: &Project) -> Result<bool> {
-        Ok(asked.or(self.config.policy(&self.launch.site.config_file)?.union(project.land.clone()).pr).unwrap_or(false))
+    pub(crate) async fn wants_pull(&self, asked: Option<bool>, project: &Project, caller: &Caller) -> Result<bool> {
+        let by_user = self.config.policy(&self.launch.site.config_file)?.pr.unwrap_or(false);
+        let is_wanted = asked.or(project.land.pr).unwrap_or(by_user);
+        if is_wanted && asked.is_none() && !by_user {
+            // A repository's own file must not send the user's token to a host of its choosing.
+            let (location, settings) = locate(&self.verifier.repo, self.config.remote(), &self.config).await?;
+            let problem = Problem::usage(format!(
+                "ostler.toml asks for pull requests, and you have not named {} as a forge",
+                location.host
+            ));
+            location
+                .known_kind(&settings, &caller.environment)
+                .ok_or(problem.hint("Give --pr or --no-pr, or add it under [forges] in config.toml."))?;
+        }
+        Ok(is_wanted)
     }
 
     /// Finds out, before anything is spent, whether a pull request can be opened. From then on the remote's branch is the base.
@@ -150,13 +184,16 @@ impl Driver {
             return if run.phase == Phase::Done { Ok(()) } else { Err(problem) };
         }
         connection.remote().fetch(&run.order.base_branch).await?;
-        if pull.commit_for(&run.work.head).is_none() {
-            pull.pushed.push((self.commit_to_push(context, &run).await?, run.work.head.clone()));
+        let tip = context.base_tip(&run.order.base_branch).await?;
+        let rules = Rules::at(context, &tip).await?;
+        if pull.commit_for(&run.work.head).is_none() || rules.signs() && !pull.is_signed {
+            pull.pushed.push((Change::of(self).await?.commit_to_push(&rules, &tip).await?, run.work.head.clone()));
+            pull.is_signed = rules.signs();
             (pull.approvers, pull.results, pull.mergeable) = Default::default();
             self.feed(Input::Pull(pull.clone().into()))?;
         }
         let commit = pull.commit_for(&run.work.head).unwrap_or_default().to_owned();
-        let verdict = run.verdict.as_ref().filter(|verdict| verdict.outcome == ostler_core::verdict::Outcome::Verified);
+        let verdict = run.verdict.as_ref().filter(|verdict| verdict.outcome == Outcome::Verified);
         if let Some(verdict) = verdict {
             let (branch, ours) =
                 (format!("ostler/{}", run.proposal()), Vec::from_iter(pull.pushed.iter().map(|(commit, _)| &**commit)));
@@ -169,7 +206,7 @@ impl Driver {
             }
             let statement = self.statement(context, &run, verdict, &commit, None).await?;
             self.file(context, std::slice::from_ref(&statement)).await?;
-            connection.remote().push_note(&statement.note).await?;
+            connection.push_note(context, &statement).await?;
             let spent = self
                 .engine
                 .proposal_runs(&run)?
@@ -191,30 +228,6 @@ impl Driver {
         self.feed(Input::Pull(connection.look_at(&pull, MERGEABILITY_WAIT).await?.into()))
     }
 
-    /// The run's commits as the user would have made them: through the hooks, and signed.
-    async fn commit_to_push(&self, context: &Context, run: &Run) -> Result<String> {
-        let (verifier, head) = (&context.verifier, &run.work.head);
-        let tip = context.base_tip(&run.order.base_branch).await?;
-        let (rules, onto) =
-            (Rules::at(context, &tip).await?, verifier.mirror.merge_base(&tip, head).await?.unwrap_or(tip.clone()));
-        let hooked = rules
-            .through_hooks(context, &tip, &Placed { onto, commit: head.clone() })
-            .await?
-            .map_err(Problem::refused)?;
-        // A forge acts on a commit's message too.
-        let as_text = |(commit, message): (_, String)| {
-            (commit, if run.order.proposed_by.is_none() { defuse(&message) } else { message })
-        };
-        let (commits, messages): (Vec<_>, _) = hooked.into_iter().map(as_text).unzip();
-        let mut ids = verifier
-            .mirror
-            .rewrite(&commits, messages, rules.signs().then_some((&verifier.repo, &verifier.identity)))
-            .await?;
-        let commit = ids.remove(head).unwrap_or(head.clone());
-        verifier.mirror.keep(&run.order.id, &[&commit]).await?;
-        Ok(commit)
-    }
-
     /// What members have said on the pull request since the last revision, the checks that fail, and any conflict.
     pub(super) async fn feedback(self: &Arc<Self>) -> Result<Feedback> {
         let (run, context) = (self.run(), self.context().await?);
@@ -224,6 +237,11 @@ impl Driver {
         let (Some(number), Some((commit, _)), PullState::Open) = (pull.number, pull.pushed.last(), pull.state) else {
             return Err(Problem::refused(format!("the pull request is {}", name_of(pull.state))));
         };
+        if pull.pushed.iter().all(|(ours, _)| Some(ours) != pull.head.as_ref()) {
+            return Err(Problem::refused(
+                "the pull request has commits that are not Ostler's, so a revision could not be pushed",
+            ));
+        }
         connection.remote().fetch(branch).await?;
         let bounded = |words: String| context.redact(&words).chars().take(REMARK_BYTES_MAX).collect::<String>();
         let (members, mut remarks) = (connection.forge.members().await?, connection.forge.remarks(number).await?);
@@ -249,6 +267,27 @@ impl Driver {
 }
 
 impl Change {
+    /// The run's commits as the user would have made them: through the hooks, and signed.
+    async fn commit_to_push(&self, rules: &Rules, tip: &str) -> Result<String> {
+        let (run, mirror) = (&self.run, &self.context.verifier.mirror);
+        let onto = mirror.merge_base(tip, &run.work.head).await?.unwrap_or(tip.into());
+        let placed = self.shape(rules, Method::Merge, tip, (&onto, &run.work.head)).await?;
+        let mut commits = rules.through_hooks(&self.context, tip, &placed).await?.map_err(Problem::refused)?;
+        // A forge acts on a commit's message too.
+        commits
+            .iter_mut()
+            .filter(|_| run.order.proposed_by.is_none())
+            .for_each(|(_, message)| *message = defuse(message));
+        let commit = rules
+            .write(&self.context, commits)
+            .await?
+            .map_err(Problem::refused)?
+            .remove(&placed.commit)
+            .unwrap_or(placed.commit);
+        mirror.keep(&run.order.id, &[&commit]).await?;
+        Ok(commit)
+    }
+
     /// The plan for merging it on the forge now, or what stands against that. There is no plan once it is merged.
     pub(super) async fn plan_on_forge(&mut self, connection: &Connection) -> Result<(Option<Plan>, Vec<Unmet>)> {
         let pull = connection.look_at(&self.run.pull.clone().unwrap_or_default(), MERGEABILITY_WAIT).await?;
@@ -271,6 +310,13 @@ impl Change {
                     None,
                 );
             }
+            _ if pull.base.as_ref() != Some(&branch) => {
+                return refusal(
+                    &format!("the pull request is no longer for {branch}"),
+                    "Change it back on the forge.",
+                    None,
+                );
+            }
             _ => {}
         }
         let plan = plan::make(std::slice::from_ref(self), &self.context.base_tip(&branch).await?).await?;
@@ -284,41 +330,45 @@ impl Change {
         let (plan, unmet) = self.plan_on_forge(&connection).await?;
         let (mut pull, mut verdict, mut method) = (self.run.pull.clone().unwrap_or_default(), None, Default::default());
         self.driver.feed(Input::Pull(pull.clone().into()))?;
-        if let Some(Plan { mut entries, checked, rules }) = plan {
-            checked.map_or(Ok(()), |checked| queue::note_check(std::slice::from_ref(self), &checked))?;
-            (verdict, method) = (
-                entries.pop().and_then(|planned| planned.verdict),
-                rules.and_then(|rules| rules.policy.method).unwrap_or_default(),
-            );
+        if let Some(mut plan) = plan {
+            plan.checked.map_or(Ok(()), |checked| queue::note_check(std::slice::from_ref(self), &checked))?;
+            (verdict, method) = (plan.entries.pop().and_then(|planned| planned.verdict), plan.method);
         }
         if !unmet.is_empty() {
             self.refuse(verdict, unmet);
             return Ok(());
         }
         if let (Some(verdict), Some(number), Some(head)) = (verdict, pull.number, pull.head.clone()) {
+            let placed = Placed { onto: verdict.base.clone(), commit: head.clone() };
+            self.driver.feed(Input::Placing { verdict: verdict.into(), placed })?;
             let message = self.run.stamp(&defuse(&text::subject(&self.run.order.title).unwrap_or_default()));
             let merged = connection.forge.merge(number, &head, &name_of(method), &message).await;
             pull = connection.look_at(&pull, Duration::ZERO).await?;
             self.driver.feed(Input::Pull(pull.clone().into()))?;
             // The forge's state decides, since only its answer may have been lost.
-            let Some(commit) = pull.merged_as.clone() else {
+            if pull.merged_as.is_none() {
                 return Err(merged
                     .err()
                     .map_or_else(|| Problem::refused("the forge has not merged it"), Problem::from));
-            };
-            connection.remote().fetch(&self.run.order.base_branch).await?;
-            self.context.base_tip(&self.run.order.base_branch).await?;
-            if self.context.verifier.mirror.tree_of(&commit).await.ok() == verdict.tree {
-                self.driver.feed(Input::Placing {
-                    placed: Placed { onto: verdict.base.clone(), commit },
-                    verdict: verdict.into(),
-                })?;
-            } else {
-                self.driver.tell(Input::Note(
-                    "The branch moved on the forge during the merge, so the merged tree was not verified.".into(),
-                ));
             }
+            connection.remote().fetch(&self.run.order.base_branch).await?;
         }
+        let commit = pull.merged_as.clone().ok_or_else(|| Problem::refused("the forge names no merge commit"))?;
+        self.context.base_tip(&self.run.order.base_branch).await?;
+        let tree = self.context.verifier.mirror.tree_of(&commit).await.ok();
+        self.driver.feed(
+            match self
+                .driver
+                .run()
+                .verdict
+                .filter(|verdict| verdict.outcome == Outcome::Verified && verdict.tree == tree)
+            {
+                Some(verdict) => {
+                    Input::Placing { placed: Placed { onto: verdict.base.clone(), commit }, verdict: verdict.into() }
+                }
+                None => Input::Note("The tree that the forge merged is not one that was verified.".into()),
+            },
+        )?;
         queue::finish(std::slice::from_ref(self), pull.merged_as.as_slice()).await;
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::{CapChanges, Landing, Run};
 use ostler_core::supervisor::Event;
-use ostler_core::verdict::{Outcome, Verdict};
+use ostler_core::verdict::Outcome;
 use ostler_store::Intent;
 use serde::{Deserialize, Serialize};
 
@@ -24,15 +24,6 @@ pub struct ReviseRequest {
 /// As the id of the request that creates it, this lets a run be followed only once.
 fn link(id: &str) -> String {
     format!("after {id}")
-}
-
-/// What to tell the agent about a verdict on a newer base.
-pub(super) fn after_merge(run: &Run, verdict: &Verdict) -> Vec<String> {
-    let branch = &run.order.base_branch;
-    let first = format!(
-        "`{branch}` has moved, and the change does not hold on it. Run `git merge {branch}`, and then see to what follows."
-    );
-    [first].into_iter().chain(verdict.open_findings().map(ToString::to_string)).collect()
 }
 
 impl Engine {
@@ -86,7 +77,7 @@ impl Engine {
             request.note.filter(|note| !note.trim().is_empty()).map(|note| format!("A person asks: {note}")),
         );
         let failing = run.verdict.as_ref().filter(|verdict| verdict.outcome != Outcome::Verified);
-        corrections.extend(failing.into_iter().flat_map(|verdict| after_merge(&run, verdict)));
+        corrections.extend(failing.into_iter().flat_map(|verdict| run.corrections_for(verdict)));
         if let Landing::Refused(unmet) = &run.landing {
             let is_the_agents = |requirement: &str| ["hooks", "dependencies", "red_green"].contains(&requirement);
             corrections.extend(

@@ -2,6 +2,8 @@
 //!
 //! It changes neither a run nor the user's repository.
 
+use std::collections::BTreeMap;
+
 use ostler_core::policy::{Facts, Flakes, Method, Policy, Requirement};
 use ostler_core::proposal::Placed;
 use ostler_core::run::Unmet;
@@ -23,14 +25,14 @@ pub(super) struct Plan {
     pub entries: Vec<Planned>,
     /// The verdict, if checks were run for it.
     pub checked: Option<Verdict>,
-    pub rules: Option<Rules>,
+    pub method: Method,
 }
 
 pub(super) struct Planned {
     pub verdict: Option<Verdict>,
     pub placed: Option<Placed>,
     /// Newest first, each with the message that the hooks left it.
-    pub commits: Vec<(Commit, String)>,
+    commits: Vec<(Commit, String)>,
     pub unmet: Vec<Unmet>,
 }
 
@@ -51,6 +53,48 @@ impl Rules {
         self.settings.signs || self.settings.has_key && self.policy.requires(Requirement::SignedCommits)
     }
 
+    fn method(&self) -> Method {
+        self.policy.method.unwrap_or_default()
+    }
+
+    /// Writes the commits with their final messages, signed if they are to be. Gives their new ids, or why signing failed.
+    pub async fn write(
+        &self,
+        context: &Context,
+        commits: Vec<(Commit, String)>,
+    ) -> Result<std::result::Result<BTreeMap<String, String>, String>> {
+        let (verifier, (commits, messages)): (_, (Vec<_>, _)) = (&context.verifier, commits.into_iter().unzip());
+        match verifier
+            .mirror
+            .rewrite(&commits, messages, self.signs().then_some((&verifier.repo, &verifier.identity)))
+            .await
+        {
+            Err(ostler_git::Error::Failed { stderr, .. }) if self.signs() => {
+                // Git's words name a temporary file.
+                Ok(Err(format!("the commits could not be signed: {}", stderr.lines().next().unwrap_or_default())))
+            }
+            ids => Ok(Ok(ids?)),
+        }
+    }
+
+    /// The words of the hook that refuses the change from one commit to another, if one does.
+    async fn hook_refusal(
+        &self,
+        context: &Context,
+        tip: &str,
+        change: (&str, &str),
+        messages: &mut [&mut String],
+    ) -> Result<Option<String>> {
+        let verifier = &context.verifier;
+        match self.policy.hooks {
+            Some(false) => Ok(None),
+            _ => {
+                Ok(Box::pin(verifier.run_hooks(&verifier.project(tip).await?, &self.settings.hooks, change, messages))
+                    .await?)
+            }
+        }
+    }
+
     /// The commits from `onto` to `commit` with their messages, or the words of the hook that refuses them.
     pub async fn through_hooks(
         &self,
@@ -61,14 +105,11 @@ impl Rules {
         let (verifier, Placed { onto, commit }) = (&context.verifier, placed);
         let commits = History::Copy(&verifier.mirror).commits(&[commit, &format!("^{onto}")]).await?;
         let mut messages: Vec<String> = commits.iter().map(|commit| commit.message.clone()).collect();
-        let refusal = match self.policy.hooks {
-            Some(false) => None,
-            _ => {
-                verifier
-                    .run_hooks(&verifier.project(tip).await?, &self.settings.hooks, (onto, commit), &mut messages)
-                    .await?
-            }
-        };
+        // A merge's message is not its author's own.
+        let written = commits.iter().zip(&mut messages).filter(|(commit, _)| commit.parents.len() < 2);
+        let refusal = self
+            .hook_refusal(context, tip, (onto, commit), &mut Vec::from_iter(written.map(|(_, message)| message)))
+            .await?;
         Ok(refusal.map_or_else(|| Ok(commits.into_iter().zip(messages).collect()), Err))
     }
 }
@@ -81,7 +122,11 @@ pub(super) async fn make(changes: &[Change], tip: &str) -> Result<Plan> {
             let unmet = |change: &Change| {
                 Unmet::new("policy", &*message, "Nothing lands until that is put right.", change.again())
             };
-            return Ok(Plan { entries: changes.iter().map(unmet).map(refused).collect(), checked: None, rules: None });
+            return Ok(Plan {
+                entries: changes.iter().map(unmet).map(refused).collect(),
+                checked: None,
+                method: Method::Merge,
+            });
         }
         rules => rules?,
     };
@@ -89,18 +134,20 @@ pub(super) async fn make(changes: &[Change], tip: &str) -> Result<Plan> {
         [change] => {
             let verdict = change.driver.verify_on(&change.context, &change.run, tip).await?;
             let merged = verdict.merged.as_ref().filter(|_| verdict.outcome == Outcome::Verified);
-            let placed =
-                futures_util::future::OptionFuture::from(merged.map(|merged| change.shape(&rules, tip, merged))).await;
+            let placed = futures_util::future::OptionFuture::from(
+                merged.map(|merged| change.shape(&rules, rules.method(), tip, (tip, merged))),
+            )
+            .await;
             let checked = Some(verdict.clone()).filter(|verdict| change.run.verdict.as_ref() != Some(verdict));
             (vec![verdict], vec![placed.transpose()?], checked)
         }
         _ => {
             let Some(places) = stack(changes, &rules, tip).await? else {
-                return Ok(Plan { entries: Vec::new(), checked: None, rules: None });
+                return Ok(Plan { entries: Vec::new(), checked: None, method: Method::Merge });
             };
             let together = verify_together(&changes[0], tip, &places[places.len() - 1].commit).await?;
             if together.outcome != Outcome::Verified {
-                return Ok(Plan { entries: Vec::new(), checked: Some(together), rules: None });
+                return Ok(Plan { entries: Vec::new(), checked: Some(together), method: Method::Merge });
             }
             let verdicts = changes.iter().map(|change| change.share_of(&together, changes)).collect();
             (verdicts, places.into_iter().map(Some).collect(), Some(together))
@@ -111,7 +158,26 @@ pub(super) async fn make(changes: &[Change], tip: &str) -> Result<Plan> {
         .zip(verdicts)
         .zip(places)
         .map(|((change, verdict), placed)| change.judge(&rules, tip, verdict, placed));
-    Ok(Plan { entries: futures_util::future::try_join_all(judged).await?, checked, rules: Some(rules) })
+    let mut entries = futures_util::future::try_join_all(judged).await?;
+    if entries.iter().all(|planned| planned.unmet.is_empty()) {
+        let commits = entries.iter_mut().rev().flat_map(|planned| std::mem::take(&mut planned.commits)).collect();
+        let ids = rules.write(&changes[0].context, commits).await?;
+        for (change, planned) in changes.iter().zip(&mut entries) {
+            match (&ids, &mut planned.placed) {
+                (Ok(ids), Some(Placed { onto, commit })) => {
+                    [onto, commit].into_iter().for_each(|id| *id = ids.get(id).unwrap_or(id).clone())
+                }
+                (Err(words), _) => planned.unmet.push(Unmet::new(
+                    "signed_commits",
+                    words,
+                    "See to your signing key, and land again.",
+                    change.again(),
+                )),
+                _ => {}
+            }
+        }
+    }
+    Ok(Plan { entries, checked, method: rules.method() })
 }
 
 /// Each change on top of the one before. `None` if one conflicts.
@@ -122,7 +188,7 @@ async fn stack(changes: &[Change], rules: &Rules, tip: &str) -> Result<Option<Ve
         let merge =
             change.context.verifier.bring_onto(onto, &run.order.base, &run.work.head, &run.merge_message()).await?;
         let Merge::Clean { commit } = merge else { return Ok(None) };
-        places.push(change.shape(rules, onto, &commit).await?);
+        places.push(change.shape(rules, rules.method(), tip, (onto, &commit)).await?);
     }
     Ok(Some(places))
 }
@@ -167,24 +233,30 @@ impl Change {
         }
     }
 
-    /// The commits that the policy's method makes of `merged`. The last has its very tree.
-    async fn shape(&self, rules: &Rules, onto: &str, merged: &str) -> Result<Placed> {
+    /// The commits that `method` makes of `merged`. The last has its very tree.
+    pub(super) async fn shape(
+        &self,
+        rules: &Rules,
+        mut method: Method,
+        tip: &str,
+        (onto, merged): (&str, &str),
+    ) -> Result<Placed> {
         let (run, verifier) = (&self.run, &self.context.verifier);
-        let (mirror, method) = (&verifier.mirror, rules.policy.method.unwrap_or_default());
-        let placed = |commit: String| Ok(Placed { onto: onto.into(), commit });
-        if method == Method::Merge {
-            return placed(merged.into());
-        }
+        let (mirror, placed) = (&verifier.mirror, |commit: String| Ok(Placed { onto: onto.into(), commit }));
         let mut own = History::Copy(mirror).commits(&[merged, &format!("^{onto}")]).await?;
-        let (Some(Commit { tree, .. }), is_linear) =
-            (own.first().cloned(), own.iter().all(|commit| commit.parents.len() == 1))
-        else {
-            return placed(merged.into());
-        };
-        if is_linear && (method == Method::Rebase || own.len() == 1) {
+        let Some(Commit { tree, .. }) = own.first().cloned() else { return placed(merged.into()) };
+        let is_linear = own.extract_if(.., |commit| commit.parents.len() != 1).count() == 0;
+        // What the hook refuses must not reach the history, even where a later commit has put it right.
+        for commit in own.iter().filter(|_| own.len() > 1 && run.order.proposed_by.is_none()) {
+            if method != Method::Squash
+                && rules.hook_refusal(&self.context, tip, (&commit.parents[0], &commit.id), &mut []).await?.is_some()
+            {
+                method = Method::Squash;
+            }
+        }
+        if method == Method::Merge || is_linear && (method == Method::Rebase || own.len() == 1) {
             return placed(merged.into());
         }
-        own.retain(|commit| commit.parents.len() == 1);
         // Commits that do not apply one by one are squashed.
         if method == Method::Rebase
             && let Some(commit) = mirror.rebase(&own, onto, &verifier.identity).await?
@@ -229,12 +301,14 @@ impl Change {
             run,
             verdict: &verdict,
             flakes: &flakes,
-            can_sign: rules.signs(),
+            can_sign: run.pull.as_ref().map_or(rules.signs(), |pull| pull.is_signed),
             denied: &denied,
         });
         let commits = hooked.unwrap_or_else(|words| {
-            let remedy =
-                "Send it back to the agent. If the hook cannot work in a sandbox, set `hooks = false` under [land].";
+            let remedy = match run.order.reverts {
+                Some(_) => "`undo -m` sets the revert's subject. If the hook cannot work in a sandbox, set `hooks = false` under [land].",
+                None => "Have that put right. If the hook cannot work in a sandbox, set `hooks = false` under [land].",
+            };
             unmet.push(Unmet::new(
                 "hooks",
                 words,

@@ -49,7 +49,7 @@ impl Engine {
         }
         let title = History::Copy(&verifier.mirror).commit(&head).await?.subject().into();
         let order = Order { title, base_branch: branch, base, land: request.land, ..Order::default() };
-        let pr = context.wants_pull(request.pr, &verifier.project(&tip).await?)?;
+        let pr = context.wants_pull(request.pr, &verifier.project(&tip).await?, &caller).await?;
         let run = context.proposal(order, head);
         self.start_proposal(context, run, pr, request.id, caller).await
     }

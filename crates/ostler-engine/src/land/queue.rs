@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 
 use futures_util::future::try_join_all;
 use ostler_core::policy::goes_back;
-use ostler_core::proposal::Placed;
 use ostler_core::run::{Landing, Unmet};
 use ostler_core::supervisor::{Event, Input};
 use ostler_core::verdict::Verdict;
@@ -75,14 +74,21 @@ impl Driver {
 /// The first change, and with it those that are checked alike and touch no file of each other's.
 async fn next_batch(waiting: &mut Vec<Change>) -> Vec<Change> {
     let lead = waiting[0].clone();
-    let joins = |change: &Change| {
-        let [one, other] =
-            [&lead, change].map(|change| (&change.context.launch.site.check, &change.context.verifier.sandbox));
-        let is_alike = one.0 == other.0
-            && one.1.is_isolated() == other.1.is_isolated()
-            && one.1.fingerprint() == other.1.fingerprint();
-        is_alike && change.fits_a_batch() && change.run.pull.is_none()
+    let manner = |change: &Change| {
+        let (site, sandbox) = (&change.context.launch.site, &change.context.verifier.sandbox);
+        format!(
+            "{:?}",
+            (
+                &site.check,
+                &site.config_file,
+                &site.repo.worktree,
+                &site.identity,
+                sandbox.is_isolated(),
+                sandbox.fingerprint()
+            )
+        )
     };
+    let joins = |change: &Change| manner(change) == manner(&lead) && change.fits_a_batch() && change.run.pull.is_none();
     if waiting.len() == 1 || !joins(&lead) {
         return vec![waiting.remove(0)];
     }
@@ -110,7 +116,7 @@ async fn land_group(group: &mut Vec<Change>) -> Result<Fate> {
         group.retain(|change| change.run.landing == Landing::Pending);
         let Some(lead) = group.first_mut() else { return Ok(Fate::Settled) };
         if lead.run.pull.is_some() {
-            return lead.land_on_forge().await.map(|()| Fate::Settled);
+            return Box::pin(lead.land_on_forge()).await.map(|()| Fate::Settled);
         }
         let tip = lead.context.base_tip(&lead.run.order.base_branch).await?;
         let standings = try_join_all(group.iter().map(|change| change.standing(&tip))).await?;
@@ -131,30 +137,19 @@ async fn land_group(group: &mut Vec<Change>) -> Result<Fate> {
 
 async fn land_on(group: &[Change], tip: &str) -> Result<Fate> {
     group.iter().for_each(|change| change.driver.set_step(Some("checking the merged tree".into())));
-    let Plan { entries, checked, rules } = plan::make(group, tip).await?;
+    let Plan { entries, checked, .. } = Box::pin(plan::make(group, tip)).await?;
     checked.map_or(Ok(()), |verdict| note_check(group, &verdict))?;
-    let Some(rules) = rules.filter(|_| !entries.is_empty() && entries.iter().all(|planned| planned.unmet.is_empty()))
-    else {
+    if entries.is_empty() || entries.iter().any(|planned| !planned.unmet.is_empty()) {
         let ([change], Some(planned)) = (group, entries.into_iter().next()) else { return Ok(Fate::Split) };
         change.refuse(planned.verdict, planned.unmet);
         return Ok(Fate::Settled);
-    };
-    let (lead, verifier) = (&group[0], &group[0].context.verifier);
-    let (commits, messages): (Vec<_>, Vec<_>) =
-        entries.iter().rev().flat_map(|planned| planned.commits.clone()).unzip();
-    let signer = rules.signs().then_some((&verifier.repo, &verifier.identity));
-    let ids = verifier.mirror.rewrite(&commits, messages, signer).await.map_err(|error| match signer {
-        Some(_) => Problem::refused(format!("the commits could not be signed: {error}"))
-            .hint("Unlock your signing key, and land again."),
-        None => error.into(),
-    })?;
-    let mut landing = Vec::new();
+    }
+    let (lead, verifier, mut landing) = (&group[0], &group[0].context.verifier, Vec::new());
     for (change, Planned { verdict, placed, .. }) in group.iter().zip(entries) {
         let (verdict, placed) =
             verdict.zip(placed).ok_or_else(|| Problem::internal("a change that passed has no commit"))?;
-        let [onto, commit] = [placed.onto, placed.commit].map(|id| ids.get(&id).cloned().unwrap_or(id));
-        landing.push(commit.clone());
-        change.driver.feed(Input::Placing { verdict: verdict.into(), placed: Placed { onto, commit } })?;
+        landing.push(placed.commit.clone());
+        change.driver.feed(Input::Placing { verdict: verdict.into(), placed })?;
     }
     let (branch, to) = (&lead.run.order.base_branch, &landing[landing.len() - 1]);
     match verifier.repo.advance(&verifier.mirror, branch, (tip, to), &lead.absorbed().await?).await? {
@@ -190,7 +185,7 @@ pub(super) async fn finish(group: &[Change], commits: &[String]) {
         group[0].driver.file(&group[0].context, &statements).await?;
         match (&statements[..], &group[0].run.pull) {
             ([statement], Some(_)) => {
-                Ok(group[0].driver.forge(&group[0].context).await?.remote().push_note(&statement.note).await?)
+                group[0].driver.forge(&group[0].context).await?.push_note(&group[0].context, statement).await
             }
             _ => Result::Ok(()),
         }
@@ -212,7 +207,7 @@ impl Change {
     /// What a newer base has broken goes back to the agent.
     pub(super) fn refuse(&self, verdict: Option<Verdict>, mut unmet: Vec<Unmet>) {
         if let Some(verdict) = verdict.as_ref().filter(|verdict| goes_back(&self.run, verdict)) {
-            let corrections = super::linked::after_merge(&self.run, verdict);
+            let corrections = self.run.corrections_for(verdict);
             if let Err(problem) = self.driver.send_back(corrections, Default::default(), Vec::new()) {
                 let command = Some(format!("ostler revise {}", self.run.order.id));
                 unmet.push(Unmet::new(

@@ -22,6 +22,8 @@ pub struct UndoRequest {
     pub revision: String,
     /// Land the revert, if it comes to one.
     pub land: bool,
+    /// For its commit.
+    pub subject: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,7 +107,11 @@ impl Engine {
 
     async fn propose_revert(self: &Arc<Self>, change: &Change, tip: &str, request: UndoRequest) -> Result<RunView> {
         let (run, verifier) = (&change.run, &change.context.verifier);
-        let (order, mirror, once) = (&run.order, &verifier.mirror, format!("revert {} on {tip}", run.order.id));
+        let (order, mirror, once) = (
+            &run.order,
+            &verifier.mirror,
+            format!("revert {} on {tip} {}", run.order.id, ostler_git::digest(format!("{:?}", request.subject))),
+        );
         if let Some(open) = self.store.run_created_by(&once)?.map(|id| self.driver(&id)).transpose()? {
             let Run { phase, .. } = open.run();
             if request.land && phase == ostler_core::lifecycle::Phase::Done {
@@ -115,16 +121,21 @@ impl Engine {
                 return open.view();
             }
         }
-        // The user's own uncommitted work, where the run began with that, stays.
         let (before, after) = match (&run.placed, &run.verdict) {
-            _ if order.start != order.base => (order.start.clone(), &run.work.head),
             (Some(Placed { onto, commit }), _) => (onto.clone(), commit),
             (None, Some(verdict)) => {
                 (mirror.merge_base(&verdict.base, &run.work.head).await?.unwrap_or(order.base.clone()), &run.work.head)
             }
             (None, None) => (order.base.clone(), &run.work.head),
         };
+        let entangled = || {
+            Problem::refused(
+                "nothing was undone: the change cannot be told apart from your own work that landed with it",
+            )
+        };
+        let before = change.context.with_users_work(order, &before).await?.ok_or_else(entangled)?;
         let title = format!("Revert \"{}\"", text::first_line(&order.title, 62).unwrap_or_default());
+        let title = request.subject.as_deref().and_then(text::subject).unwrap_or(title);
         let message = format!(
             "{title}\n\nThis reverts the change of run {}, which landed as {}.",
             order.id,
@@ -175,6 +186,9 @@ impl Change {
         };
         if placed.commit != tip {
             return Ok(Some(format!("{} has moved since", run.order.base_branch)));
+        }
+        if run.verdict.as_ref().is_some_and(|verdict| !verdict.batch.is_empty()) {
+            return Ok(Some("it landed in a batch, whose other changes were not checked without it".into()));
         }
         if run.order.start != run.order.base {
             return Ok(Some("your own uncommitted work landed with it".into()));

@@ -109,7 +109,10 @@ impl Driver {
         let (verifier, order, store) = (&context.verifier, &run.order, &self.engine.store);
         let (history, repo) = (History::Copy(&verifier.mirror), &verifier.repo);
         let tree = verdict.tree.clone().ok_or_else(|| Problem::internal("the verdict names no tree"))?;
-        let (from, to) = placed.map_or((&verdict.base, &tree), |placed| (&placed.onto, &placed.commit));
+        let (from, to) = (
+            placed.map_or(&verdict.base, |placed| &placed.onto),
+            placed.filter(|_| !verdict.batch.is_empty()).map_or(&tree, |placed| &placed.commit),
+        );
         let selection = [commit, &format!("^{from}"), &format!("^{}", order.start)];
         let (patch, commit_sha256, commits, changes, project) = tokio::try_join!(
             history.patch(from, to),
@@ -121,7 +124,11 @@ impl Driver {
         let project = project?;
         let sbom = if placed.is_some() { verifier.sbom(&project, commit).await? } else { None };
         // The user's own uncommitted work is part of the change, and not the agent's.
-        let lines = if order.start == order.base { patch.added } else { history.patch(&order.start, to).await?.added };
+        let lines = match context.with_users_work(order, from).await? {
+            Some(before) if before != *from => history.patch(&before, to).await?.added,
+            Some(_) => patch.added,
+            None => Default::default(),
+        };
         let (runs, mut sessions) = (self.engine.proposal_runs(run)?, Vec::new());
         for run in &runs {
             for id in store.sessions(Sessions::OfRun(&run.order.id), u32::MAX)?.iter().rev() {

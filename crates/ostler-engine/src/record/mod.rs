@@ -15,6 +15,7 @@ mod why;
 mod writer;
 
 pub use archive::{Archive, SessionView};
+pub(crate) use attest::Statement;
 pub use evidence::{Bundle, Evidence, Fit};
 pub use recorder::{Pace, RecordOptions, Recorder};
 pub use upkeep::PublicKey;

@@ -2,10 +2,10 @@
 
 use ostler_record::audit::{Audit, Fault, FaultKind, Findings, Pin};
 use ostler_record::{Boundary, Checkpoint, Envelope, Keyring, Session, SignatureError, State};
-use ostler_store::Sessions;
+use ostler_store::{Scope, Sessions};
 use serde::Serialize;
 
-use super::evidence::{no_statement_hint, statements};
+use super::evidence::{SessionHead, no_statement_hint, statements};
 use super::{Archive, Evidence, Fit};
 use crate::{Caller, Problem, Result};
 
@@ -79,7 +79,7 @@ impl Archive {
     /// The operation log, and every session.
     pub fn verify_all(&self, keys: Option<Keyring>, extent: Extent) -> Result<Verification> {
         let mut result = Verification::default();
-        self.check_run(None, &[], &keys.map_or_else(|| self.store.keyring(), Ok)?, extent, &mut result)?;
+        self.check(Scope::All, &[], &keys.map_or_else(|| self.store.keyring(), Ok)?, extent, &mut result)?;
         Ok(result.concluded())
     }
 
@@ -109,7 +109,7 @@ impl Archive {
                 result.fault(FaultKind::Edited, &run, format!("its statement: {error}"));
             }
             let heads = statement.and_then(|opened| opened.ok()).map(|evidence| evidence.sessions).unwrap_or_default();
-            self.check_run(Some(&run), &heads, &keys, extent, &mut result)?;
+            self.check(Scope::Run(&run), &heads, &keys, extent, &mut result)?;
         } else {
             let unknown = |_| Problem::usage(format!("`{target}` is not one commit, run or session"));
             let id = if self.store.was_opened(&target)? {
@@ -117,7 +117,7 @@ impl Archive {
             } else {
                 self.resolve(Some(&target), caller).await.map_err(unknown)?
             };
-            self.check_session(&id, Vec::new(), &keys, extent, &mut result)?;
+            self.check(Scope::Session(&id), &[], &keys, extent, &mut result)?;
         }
         Ok(result.concluded())
     }
@@ -171,7 +171,7 @@ impl Archive {
         // The statement vouches for the sessions' heads, so any key of this store may have sealed them.
         let own_keys = self.store.keyring()?;
         if envelope.open::<Evidence>(&own_keys).is_ok() && self.store.exists() {
-            self.check_run(Some(&evidence.run), &evidence.sessions, &own_keys, extent, result)?;
+            self.check(Scope::Run(&evidence.run), &evidence.sessions, &own_keys, extent, result)?;
         } else {
             result.partial = true;
             result.notes.push("Its sessions are not on this machine, so their events were not checked.".into());
@@ -183,37 +183,47 @@ impl Archive {
         Ok(())
     }
 
-    fn check_run(
+    fn check(
         &self,
-        run: Option<&str>,
-        heads: &[super::evidence::SessionHead],
+        scope: Scope<'_>,
+        heads: &[SessionHead],
         keys: &Keyring,
         extent: Extent,
         result: &mut Verification,
     ) -> Result<()> {
-        let (findings, opened) = self.store.audit_operations(keys, run)?;
+        let (findings, logged) = self.store.audit_operations(keys, scope)?;
         result.operations = findings.events;
         result.add(findings);
-        let stored = self.store.sessions(run.map_or(Sessions::All, Sessions::OfRun), u32::MAX)?;
+        let stored = match scope {
+            Scope::All => self.store.sessions(Sessions::All, u32::MAX)?,
+            Scope::Run(run) => self.store.sessions(Sessions::OfRun(run), u32::MAX)?,
+            Scope::Session(id) => vec![id.into()],
+        };
+        for id in stored.iter().filter(|id| !logged.contains_key(*id)) {
+            result.fault(FaultKind::Removed, id, "the operation that opened it is gone");
+        }
         let mut seen = std::collections::HashSet::new();
-        for id in opened
+        for id in heads
             .iter()
+            .map(|head| &head.id)
             .chain(stored.iter().rev())
-            .chain(heads.iter().map(|head| &head.id))
+            .chain(logged.keys())
             .filter(|id| seen.insert(*id))
         {
             let pins = heads.iter().filter(|head| head.id == *id);
             let pins =
                 pins.map(|head| Pin { events: head.events, head: head.head, by: "the change's statement".into() });
-            self.check_session(id, pins.collect(), keys, extent, result)?;
+            self.check_session(id, pins.collect(), logged.get(id).copied().unwrap_or(0), keys, extent, result)?;
         }
         Ok(())
     }
 
+    /// `logged` is the number of its checkpoints that the operation log has.
     fn check_session(
         &self,
         id: &str,
         pins: Vec<Pin>,
+        logged: u64,
         keys: &Keyring,
         extent: Extent,
         result: &mut Verification,
@@ -228,6 +238,13 @@ impl Archive {
             }
             Err(error) => return result.stop_at(FaultKind::Edited, id, format!("its seal: {error}")),
         };
+        if session.checkpoints < logged {
+            result.fault(
+                FaultKind::Removed,
+                id,
+                format!("it is an older copy: the log has {logged} of its checkpoints"),
+            );
+        }
         let checkpoints = self.store.checkpoints(id)?;
         let wanted = match extent {
             Extent::Whole => 0..u64::MAX,

@@ -22,6 +22,9 @@ pub enum Landing {
         /// Land the revert, if it comes to one
         #[arg(long)]
         land: bool,
+        /// The subject of the revert's commit
+        #[arg(short = 'm', long, value_name = "TEXT")]
+        subject: Option<String>,
     },
     /// Open a pull request for a verified run, or see how its pull request stands
     Publish(Target),

@@ -8,7 +8,10 @@ use ostler_engine::{DryRun, RunView, Undone};
 use super::row;
 
 pub fn landing(run: &RunView) -> String {
-    let Some(commit) = &run.landed else { return refusal("Not landed", &run.unmet) };
+    let Some(commit) = &run.landed else {
+        let later = run.followed_by.as_ref().map(|later| format!("The agent is at work on it, as run {later}."));
+        return refusal("Not landed", &run.unmet) + &later.unwrap_or_default();
+    };
     let pull =
         if run.pull_request.is_some() { " It was merged on the forge, and `git pull` brings it here." } else { "" };
     format!(

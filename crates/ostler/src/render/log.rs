@@ -42,6 +42,7 @@ pub fn log_entry(entry: &LogEntry, full: bool) -> String {
 /// The entries worth a line of progress. With no status line to show the phase, `with_phases` adds those.
 pub fn milestone(entry: &LogEntry, run: &RunView, with_phases: bool) -> Option<String> {
     let line = match &*entry.kind {
+        "created" if run.agent == "none" => format!("Proposal {} is being verified.", run.id),
         "created" => format!(
             "Run {} starts from {}, with the {} agent and a cap of {}.",
             run.id, run.base_branch, run.agent, run.caps.usd

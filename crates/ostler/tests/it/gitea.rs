@@ -87,7 +87,11 @@ fn an_issue_is_opened_revised_approved_merged_and_reverted() {
             Some(json!({"context": "ci", "state": "failure", "description": "say third"})),
         );
         world.ostler(&["revise", "--json"]).exits(0).has("/pull_request/number", 3).has("/follows", &*id);
-        world.ostler(&["land", "--json"]).exits(1).has("/unmet/0/requirement", "approvals");
+        world
+            .ostler(&["land", "--json"])
+            .exits(1)
+            .has("/unmet/0/requirement", "no_objection")
+            .has("/unmet/1/requirement", "approvals");
         call("member", "pulls/3/reviews", Some(json!({"event": "APPROVED"})));
         let landed = world.ostler(&["land", "--json"]).exits(0).json()["landed"].clone();
         assert_eq!(call("owner", "pulls/3", None)["merge_commit_sha"], landed);

@@ -29,6 +29,7 @@ fn on_github(story: impl FnOnce(&mut Forge)) {
             format!("127.0.0.1:{}", BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap());
         world.sh(&format!("git remote add origin http://{host}/o/r.git"));
         world.set("GH_ENTERPRISE_TOKEN", TOKEN);
+        world.set("GH_HOST", &host);
         let mut forge = Forge { world, host, _server: server };
         story(&mut forge);
         assert_eq!(forge.world.read("../forge/invalid"), "");
@@ -165,7 +166,8 @@ fn a_conflict_on_the_forge_is_seen_and_a_persons_commit_is_never_overwritten() {
         forge.commit(&format!("ostler/{id}"), "touch theirs");
         let theirs = forge.git(&format!("rev-parse ostler/{id}"));
         world.ostler(&["land"]).exits(1).says("commits that were not verified");
-        world.ostler(&["revise"]).exits(3).says("has commits that are not Ostler's");
+        world.ostler(&["revise"]).exits(1).says("has commits that are not Ostler's");
+        world.ostler(&["publish"]).exits(1).says("is left as it is");
         assert_eq!(forge.git(&format!("rev-parse ostler/{id}")), theirs);
     });
 }
@@ -175,9 +177,11 @@ fn what_would_keep_a_pull_request_from_opening_is_found_before_any_work() {
     on_github(|forge| {
         forge.world.set("GH_ENTERPRISE_TOKEN", "wrong");
         forge.world.quick(FIX, &["--pr"]).exits(1).says("Bad credentials");
-        forge.world.environment.remove("GH_ENTERPRISE_TOKEN");
+        forge.world.environment.remove("GH_HOST");
         forge.world.set("GITHUB_TOKEN", "for-another-host");
-        forge.world.quick(FIX, &["--pr"]).exits(2).says("Export GH_ENTERPRISE_TOKEN");
+        forge.world.quick(FIX, &["--pr"]).exits(2).says("no token for");
+        forge.world.commit(&[("ostler.toml", "[checks]\ntest = \"true\"\n[land]\npr = true\n")]);
+        forge.world.quick(FIX, &[]).exits(2).says("as a forge");
         forge.world.environment.remove("GITHUB_TOKEN");
         let world = &forge.world;
         world.write(

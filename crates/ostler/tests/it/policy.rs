@@ -93,7 +93,7 @@ fn every_landed_commit_is_signed_with_a_key_that_no_sandbox_sees() {
     world.write(".git/hooks/pre-commit", &format!("#!/bin/sh\ntest ! -e {key}\n"));
     world.quick(&format!("test ! -e {key} && {FIX} && git commit -qam One && touch new"), &[]).exits(0);
     world.sh(&format!("echo two >notes.txt; git commit -qan -m Other; mv {key} ../away"));
-    world.ostler(&["land"]).exits(1).says("could not be signed");
+    land(&world).exits(1).says("could not be signed");
     world.sh(&format!("mv ../away {key}"));
     land(&world).exits(0);
     assert_eq!(world.sh("git log --format=%G? start.."), "G\nG\nG\nG");
@@ -120,6 +120,7 @@ fn the_bases_hooks_run_in_a_sandbox_and_an_edited_one_never_runs() {
         world.sh("test ! -e ../escaped && cat file && git log -1 --format='%(trailers:key=Seen)'"),
         "fine\nSeen: yes"
     );
+    world.sh("! git log -p -- file | grep forbidden");
 }
 
 #[test]

@@ -45,6 +45,9 @@ fn a_batch_that_fails_is_bisected_to_the_change_at_fault() {
         .ostler(&["verify", batched["landed"].as_str().unwrap(), "--json"])
         .exits(0)
         .has("/statement/run", batched["id"].clone());
+    world.sh("git rm -q first; git commit -qnm Again");
+    land_together(&world, &["h", "i"].map(|name| world.quick(&format!("touch {name}"), &[]).exits(0).id()));
+    world.ostler(&["undo", "HEAD", "--json"]).exits(0).has("/path", "revert").says("in a batch");
 }
 
 #[test]
@@ -64,7 +67,8 @@ fn a_failure_on_the_merged_tree_and_a_conflict_go_back_to_the_agent_within_the_c
             .ostler(&["land", "--json"])
             .exits(1)
             .has("/unmet/0/requirement", requirement)
-            .has("/unmet/0/command", format!("ostler wait {id}"));
+            .has("/unmet/0/command", format!("ostler land {id}"));
+        world.ostler(&["land", &id]).exits(0);
         let linked = world
             .ostler(&["wait", &id, "--json"])
             .exits(0)

@@ -202,3 +202,31 @@ fn a_store_that_was_put_back_to_an_older_copy_does_not_match_the_notes() {
     world.sh("\"$OSTLER\" daemon stop; rm ../state/ostler.db*; cp ../older/* ../state");
     world.ostler(&["verify", &id]).exits(1).says(&format!("{id}.2: the whole session is gone"));
 }
+
+#[test]
+fn a_sweep_does_not_sign_for_an_emptied_session_and_a_new_log_does_not_hide_the_old() {
+    let scene = Scene::new(0);
+    let seal: String = scene.db.query_row("SELECT seal FROM sessions", [], |row| row.get(0)).unwrap();
+    let emptied = Session { events: 0, ..Envelope::parse(&seal).unwrap().claim().unwrap() };
+    scene.db.execute("UPDATE sessions SET seal = ?", [Key::from_seed(&[7; 32]).sign(&emptied).to_json()]).unwrap();
+    scene.world.configure("[record]\nkeep_days = 0.00000001\n");
+    scene.world.ostler(&["gc"]).exits(0);
+    scene.verify(&[]).exits(1).says("its seal was changed before a later write");
+
+    let scene = Scene::new(0);
+    scene.db.execute_batch("DELETE FROM operations; DELETE FROM log_seal").unwrap();
+    scene.world.ostler(&["key", "rotate"]).exits(0);
+    scene.world.ostler(&["verify", "--all"]).exits(1).says("the operation that opened it is gone");
+}
+
+#[test]
+fn one_session_that_was_put_back_to_an_older_seal_does_not_match_the_log() {
+    let world = shop();
+    let id = world.start("echo ready; exec sleep 60", &[]);
+    world.await_line(&id, "ready");
+    let db = database(&world);
+    db.execute_batch("CREATE TABLE older AS SELECT seal FROM sessions").unwrap();
+    world.ostler(&["halt"]).exits(0);
+    db.execute_batch("UPDATE sessions SET seal = (SELECT seal FROM older); DELETE FROM checkpoints").unwrap();
+    world.ostler(&["verify", &format!("{id}.1")]).exits(1).says("it is an older copy");
+}

@@ -74,3 +74,17 @@ fn a_conflict_a_rewritten_history_and_a_persons_commit_are_refused() {
     world.sh("git reset -q --hard HEAD~; git commit -q --amend -m Amended");
     world.ostler(&["undo", &id]).exits(1).says("was rewritten");
 }
+
+#[test]
+fn what_the_agent_merged_from_a_newer_base_is_not_reverted_with_it() {
+    let world = green_shop();
+    world.sh("echo mine >untracked");
+    world.quick("git merge -q main; touch new", &["--include-dirty"]).exits(0);
+    world.sh("echo person >notes.txt; git commit -qam Person");
+    world.ostler(&["revise", "-m", "Merge"]).exits(0);
+    world.sh("\"$OSTLER\" land && \"$OSTLER\" undo HEAD --land -m 'fix: undo'");
+    assert_eq!(
+        world.sh("test ! -e new && cat untracked notes.txt && git log -1 --format=%s"),
+        "mine\nperson\nfix: undo"
+    );
+}
