@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 
 const MARK: &str = "[redacted]";
+
+/// A pattern that never matches.
+const NOTHING: &str = "[a&&b]";
 
 /// A shorter value would match ordinary words.
 const LITERAL_BYTES_MIN: usize = 8;
@@ -56,7 +58,7 @@ pub fn find_secret(text: &str) -> Option<&'static str> {
 
 #[derive(Debug, Clone)]
 pub struct Redactor {
-    literals: AhoCorasick,
+    literals: Regex,
 }
 
 impl Redactor {
@@ -68,9 +70,14 @@ impl Redactor {
             let lines = secret.lines().map(str::trim).filter(is_telling);
             [secret, &quoted[1..quoted.len() - 1]].into_iter().chain(lines).map(str::to_owned).collect::<Vec<_>>()
         };
-        let secrets = secrets.into_iter().filter(|secret| secret.len() >= LITERAL_BYTES_MIN).flat_map(forms);
-        let literals = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(secrets);
-        Self { literals: literals.expect("an environment's worth of values fits") }
+        let mut secrets: Vec<_> =
+            secrets.into_iter().filter(|secret| secret.len() >= LITERAL_BYTES_MIN).flat_map(forms).collect();
+        // The first alternative wins, and it must be the longest.
+        secrets.sort_by(|one, other| other.len().cmp(&one.len()).then(one.cmp(other)));
+        secrets.dedup();
+        let any = secrets.iter().map(|secret| regex::escape(secret)).collect::<Vec<_>>().join("|");
+        let literals = RegexBuilder::new(if any.is_empty() { NOTHING } else { &any }).size_limit(usize::MAX).build();
+        Self { literals: literals.expect("escaped text is a valid pattern") }
     }
 
     /// Whether `text` holds one of the values that could not be there by chance, as `postgres` or `changeme` could.
@@ -93,9 +100,7 @@ impl Redactor {
 
     /// Also counts what it removed. `in_key` says whether the text starts, and then whether it ends, inside a private key.
     pub(crate) fn scrub<'t>(&self, text: &'t str, in_key: &mut bool) -> (Cow<'t, str>, u64) {
-        // With nothing to look for, the search would be at its slowest.
-        let searched = if self.literals.patterns_len() == 0 { "" } else { text };
-        let mut spans: Vec<_> = self.literals.find_iter(searched).map(|found| found.range()).collect();
+        let mut spans: Vec<_> = self.literals.find_iter(text).map(|found| found.range()).collect();
         let key_body = |from: usize, spans: &mut Vec<_>| {
             let end = text[from..].find("-----END").map_or(text.len(), |end| from + end);
             let lines = KEY_LINE.find_iter(&text[from..end]).map(|line| from + line.start()..from + line.end());

@@ -20,8 +20,7 @@ fn rejected_tests_are_written_again_with_the_note() {
     world.ostler(&["ship"]).exits(1);
     world.ostler(&["reject", "-m", "use a quarter"]).exits(3);
     world.ostler(&["diff"]).says("quarter");
-    world.ostler(&["approve", "--json"]).exits(0).has("/phase", "done");
-    world.ostler(&["approve"]).exits(1);
+    world.ostler(&["approve", "--json"]).exits(0).has("/phase", "done").has("/approvals", json!([]));
 }
 
 #[test]

@@ -191,7 +191,8 @@ fn operations_are_filtered_and_paged() {
     assert_eq!(runs(&["--actor", "person", "--verb", "created", "--since", "1h"]), [second.clone(), first.clone()]);
     assert_eq!(
         [runs(&["--path", "./a/b/"]), runs(&["--path", "notes.txt"]), runs(&["--path", "notes"])].concat(),
-        [first, second]
+        [first.clone(), first, second],
+        "a landed change is attested when verified and when landed"
     );
     assert!(ops(&["--until", "1h"]).is_empty() && ops(&["--since", "2999-01-01"]).is_empty());
 }

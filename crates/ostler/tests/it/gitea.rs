@@ -45,6 +45,9 @@ fn start(world: &mut World) -> Server {
         "curl -sf -u owner:{PASSWORD} -X PUT -H 'content-type: application/json' -d '{{\"permission\": \"write\"}}' {SITE}/api/v1/repos/owner/shop/collaborators/member
          git push -q http://owner:{PASSWORD}@{SITE}/owner/shop.git main && git remote add origin http://{SITE}/owner/shop.git"
     ));
+    eventually("Gitea has noticed the push", || {
+        (api(world, "owner", "repos/owner/shop", None)["empty"] == false).then_some(())
+    });
     let token = api(
         world,
         "owner",

@@ -49,8 +49,9 @@ fn approvals_outlast_a_moved_base_and_lapse_with_one_byte() {
     let world = shop();
     world.configure("[land]\napprovals = 2\n");
     let id = world.quick(&format!("{FIX}; printf x >>new"), &[]).exits(0).id();
+    land(&world).has("/unmet/0/command", format!("ostler approve {id}"));
     ["one", "one"].into_iter().for_each(|name| approve_as(&world, name));
-    land(&world).says("1 of 2 approvals").has("/unmet/0/command", format!("ostler approve {id}"));
+    land(&world).says("1 of 2 approvals");
     approve_as(&world, "two");
     world.ostler(&["land", "--dry-run"]).exits(0).says("would land");
     world.ostler(&["revise", "-m", "One more byte", "--json"]).exits(0).has("/approvals", json!([]));

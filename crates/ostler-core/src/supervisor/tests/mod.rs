@@ -88,7 +88,7 @@ impl Story {
     }
 
     fn judge(&mut self, outcome: Outcome, finding: Option<FindingKind>) -> &mut Self {
-        let mut verdict = Verdict::new(outcome, "base", "head", true);
+        let mut verdict = Verdict::new(outcome, &self.run.order.base, "head", true);
         (verdict.patch, verdict.tree) = (Some("patch".into()), Some("tree".into()));
         verdict.findings.extend(finding.map(|kind| Finding::new(kind, "a test", "is wrong")));
         self.input(Input::Verdict(Box::new(verdict)))
