@@ -109,7 +109,7 @@ impl Segment {
 }
 
 fn compress(bytes: &[u8]) -> Vec<u8> {
-    zstd::bulk::compress(bytes, 3).expect("compressing in memory cannot fail")
+    zstd::bulk::compress(bytes, 1).expect("compressing in memory cannot fail")
 }
 
 fn decompress(bytes: &[u8]) -> std::io::Result<Vec<u8>> {

@@ -139,6 +139,11 @@ impl Store {
 
     /// Newest first.
     pub fn find_operations(&self, filter: &Filter) -> Result<Vec<Operation>> {
+        // Only Ostler's attestations name paths. Knowing so saves a walk through every row of a busy folder.
+        let differs = |wanted: &Option<String>, only: &str| wanted.as_ref().is_some_and(|wanted| wanted != only);
+        if filter.path.is_some() && (differs(&filter.verb, "attested") || differs(&filter.actor, "ostler")) {
+            return Ok(Vec::new());
+        }
         // The narrowest index is named, since SQLite keeps no statistics to choose by.
         let source = match filter {
             Filter { run: Some(_), path: None, .. } => "operations INDEXED BY operations_by_run",
@@ -146,7 +151,6 @@ impl Store {
             _ => "operations",
         };
         let first_at = "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at LIMIT 1), 1e18)";
-        let has_attested = "EXISTS (SELECT 1 FROM operations WHERE verb = 'attested' AND actor = ?)";
         let (text, number) = (
             |text: &Option<String>| text.clone().map(Value::Text),
             |n: Option<u64>| n.map(|n| Value::Integer(n.min(1 << 62) as i64)),
@@ -156,9 +160,6 @@ impl Store {
             ("verb = ?".into(), text(&filter.verb)),
             ("run = ?".into(), text(&filter.run)),
             ("path = ?".into(), text(&filter.path)),
-            // Only attestations name paths. Asked once, this saves a walk through every row of a busy folder.
-            ("? = 'attested'".into(), text(&filter.verb).filter(|_| filter.path.is_some())),
-            (has_attested.into(), text(&filter.actor).filter(|_| filter.path.is_some())),
             (format!("seq >= {first_at}"), number(filter.since)),
             (format!("seq < min(?, {first_at})"), number(filter.before.or(Some(u64::MAX)))),
         ];
