@@ -1,5 +1,5 @@
 TOOLS := $(CURDIR)/.tools
-PROBES := crates/ostler-verify/probes
+SCRIPTS := crates/ostler-verify/probes/node/* crates/ostler-server/assets/*.js crates/ostler/src/connect/*.js
 export PATH := $(TOOLS)/bin:$(PATH)
 
 .PHONY: demo install test lint bench soak fuzz
@@ -25,9 +25,9 @@ lint:
 	"$(TOOLS)/venv/bin/ruff" check --no-cache $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/ruff" format --no-cache --check $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/mypy" --strict --cache-dir "$(TOOLS)/mypy" $$(git ls-files '*.py' ':!*/tests/*')
-	"$(TOOLS)/node/node_modules/.bin/eslint" --config "$(TOOLS)/node/eslint.config.mjs" $(PROBES)/node
+	"$(TOOLS)/node/node_modules/.bin/eslint" --config "$(TOOLS)/node/eslint.config.mjs" $(SCRIPTS) crates/ostler/tests/clients
 	"$(TOOLS)/node/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --module nodenext --skipLibCheck \
-		--types node --typeRoots "$(TOOLS)/node/node_modules/@types" $(PROBES)/node/*
+		--types node --typeRoots "$(TOOLS)/node/node_modules/@types" $(SCRIPTS)
 
 bench:
 	@scripts/install-tools test

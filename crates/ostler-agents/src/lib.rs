@@ -6,6 +6,7 @@ pub mod acp;
 mod claude;
 mod codex;
 mod gemini;
+pub mod hooks;
 mod meter;
 mod neutral;
 mod opencode;

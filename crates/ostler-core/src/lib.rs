@@ -2,6 +2,7 @@
 //!
 //! Invariant: no clock, disk, randomness or async, so that replaying inputs rebuilds any state.
 
+pub mod attention;
 pub mod lifecycle;
 pub mod money;
 pub mod policy;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct MicroUsd(pub u64);
 
 impl MicroUsd {
@@ -23,6 +23,16 @@ impl MicroUsd {
 
     pub fn minus(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0))
+    }
+}
+
+/// A cap as a person types it.
+impl std::str::FromStr for MicroUsd {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let amount = text.trim().trim_start_matches('$').parse().ok().and_then(Self::from_usd);
+        amount.filter(|amount| amount.0 > 0).ok_or("expected an amount above zero, such as 2.50")
     }
 }
 

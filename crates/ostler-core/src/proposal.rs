@@ -10,7 +10,7 @@ pub struct Approval {
 }
 
 /// A check's result that Ostler did not see for itself. It can block a change, and never clear one.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Reported {
     pub name: String,
     /// `None` while it runs.
@@ -24,7 +24,7 @@ pub struct Placed {
     pub commit: String,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PullState {
     /// It is being pushed, or that failed.
@@ -36,7 +36,7 @@ pub enum PullState {
 }
 
 /// The proposal on an outside forge, as it was last seen.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Pull {
     pub number: Option<u64>,
     pub url: Option<String>,

@@ -10,7 +10,7 @@ use crate::proposal::{Approval, Placed, Pull};
 use crate::supervisor::Link;
 use crate::verdict::{Exception, Verdict};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     #[default]
@@ -34,7 +34,7 @@ impl Tier {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Caps {
     pub usd: MicroUsd,
     pub tokens: Option<u64>,
@@ -71,7 +71,7 @@ impl Caps {
 }
 
 /// Why a run paused or failed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     UsdCap,
@@ -155,6 +155,8 @@ pub struct Order {
     pub follows: Option<Follows>,
     /// The person whose change it is, where no agent made it.
     pub proposed_by: Option<String>,
+    /// The agent that asked for it, where no person did.
+    pub started_by: Option<String>,
     /// The run that it undoes.
     pub reverts: Option<String>,
 }
@@ -197,7 +199,7 @@ pub enum Attempt {
 }
 
 /// Why a change did not land.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Unmet {
     pub requirement: String,
     pub problem: String,
@@ -219,7 +221,7 @@ pub enum Landing {
 }
 
 /// A question that waits for a person.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Decision {
     /// Whether to start although the base's checks could not.
@@ -230,20 +232,21 @@ pub enum Decision {
 }
 
 /// A wait that ends by itself. It uses up neither time nor an attempt.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Waiting {
     pub cause: WaitCause,
     pub detail: String,
     pub until: Option<Millis>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WaitCause {
     Concurrency,
     DailyBudget,
     RateLimited,
     LoginInUse,
+    Question,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

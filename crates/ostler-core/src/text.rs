@@ -6,8 +6,19 @@ const SUBJECT_CHARS_MAX: usize = 72;
 /// Removes escape sequences, control characters but newline and tab, and marks that reorder text.
 pub fn plain(text: &str) -> String {
     let pieces: Vec<String> = text.split('\t').map(strip_ansi_escapes::strip_str).collect();
-    let hidden = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}');
-    pieces.join("\t").chars().filter(|&c| matches!(c, '\n' | '\t') || !(c.is_control() || hidden(c))).collect()
+    pieces.join("\t").chars().filter(|&c| !is_hidden(c)).collect()
+}
+
+/// Spells out what `plain` would drop, for text that a person is asked to approve.
+pub fn visible(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    text.chars().for_each(|c| if is_hidden(c) { shown.extend(c.escape_default()) } else { shown.push(c) });
+    shown
+}
+
+fn is_hidden(c: char) -> bool {
+    c.is_control() && !matches!(c, '\n' | '\t')
+        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
 }
 
 /// The first line that holds anything, made plain and cut to `chars_max`.

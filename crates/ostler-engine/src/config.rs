@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
@@ -43,6 +44,7 @@ pub(crate) struct Config {
     pub key_command: Option<String>,
     pub prices: Arc<Prices>,
     pub record: RecordConfig,
+    pub attention: AttentionConfig,
     land: Policy,
     /// A file with the `[land]` table that an organisation sets for all.
     org_policy: Option<PathBuf>,
@@ -56,6 +58,26 @@ pub(crate) struct RecordConfig {
     pub on_secret: ostler_record::OnSecret,
     keep_days: Option<f64>,
     spool_mib: Option<f64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct AttentionConfig {
+    wait: Option<Span>,
+    pub desktop: Option<bool>,
+    pub webhooks: Vec<crate::attention::Webhook>,
+}
+
+impl AttentionConfig {
+    /// After this a connected agent asks in its own terminal.
+    pub fn wait(&self) -> Duration {
+        self.wait.map_or(Duration::from_secs(120), |span| span.0)
+    }
+
+    /// A run's agent has no terminal, and carries on with no answer.
+    pub fn wait_in_runs(&self) -> Duration {
+        self.wait.map_or(Duration::from_secs(600), |span| span.0)
+    }
 }
 
 impl RecordConfig {

@@ -22,6 +22,9 @@ pub struct Caller {
     pub directory: PathBuf,
     pub environment: Environment,
     pub config_file: PathBuf,
+    pub pid: Option<u32>,
+    /// Set where the call comes through an agent's credential.
+    pub agent: Option<String>,
 }
 
 impl Caller {

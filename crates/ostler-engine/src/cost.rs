@@ -11,7 +11,7 @@ use crate::admission::DAY_MS;
 use crate::config::Config;
 use crate::{Caller, Engine, Result, now};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct CostReport {
     pub total: CostLine,
     pub by_day: Vec<CostLine>,
@@ -22,7 +22,7 @@ pub struct CostReport {
     pub daily_ceiling_micro_usd: u64,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct CostLine {
     pub name: String,
     /// Unknown if any of it was for a model with no price.
@@ -35,11 +35,16 @@ pub struct CostLine {
     pub tokens_out: u64,
 }
 
+impl Caller {
+    pub fn time_zone(&self) -> TimeZone {
+        self.environment.get("TZ").and_then(|name| TimeZone::get(name).ok()).unwrap_or_else(TimeZone::system)
+    }
+}
+
 impl Engine {
     pub fn cost(&self, caller: &Caller, days: u32) -> Result<CostReport> {
         let rows = self.store.costs_since(now().saturating_sub(u64::from(days) * DAY_MS))?;
-        let zone =
-            caller.environment.get("TZ").and_then(|name| TimeZone::get(name).ok()).unwrap_or_else(TimeZone::system);
+        let zone = caller.time_zone();
         let day = |row: &CostRow| {
             jiff::Timestamp::from_millisecond(row.at as i64)
                 .unwrap_or_default()

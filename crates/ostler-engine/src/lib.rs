@@ -5,6 +5,7 @@
 
 mod admission;
 mod agent;
+pub mod attention;
 mod builtin;
 mod check;
 mod config;
@@ -28,6 +29,7 @@ mod session;
 mod space;
 mod submit;
 mod view;
+mod workspace;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -54,6 +56,7 @@ pub use runs::CommandRequest;
 pub use space::SpaceReport;
 pub use submit::{RunRequest, TASK_BYTES_MAX};
 pub use view::{Failure, Question, RunView};
+pub use workspace::OwnWorkspace;
 
 pub type Result<T> = std::result::Result<T, Problem>;
 
@@ -66,6 +69,8 @@ pub struct Engine {
     store: Store,
     flushing: Mutex<()>,
     queues: land::Queues,
+    asks: attention::Asks,
+    changed: tokio::sync::watch::Sender<u64>,
     shared: Arc<ostler_verify::Shared>,
     admission: admission::Admission,
     /// A run has a driver for as long as anything holds it.
@@ -80,7 +85,7 @@ pub struct Engine {
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
     pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating, flushing, queues) = Default::default();
+        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed) = Default::default();
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
         let store = Store::open(&home)?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
@@ -91,6 +96,8 @@ impl Engine {
             store,
             flushing,
             queues,
+            asks,
+            changed,
             shared,
             admission,
             drivers,
@@ -98,9 +105,16 @@ impl Engine {
             bubblewraps,
             creating,
         });
+        engine.lapse_old_asks()?;
         engine.reconcile().await?;
+        tokio::spawn(engine.clone().notice_deaths());
+        tokio::spawn(engine.clone().send_alerts());
         tokio::spawn(engine.clone().keep_house());
         Ok(engine)
+    }
+
+    pub fn archive(&self) -> Result<record::Archive> {
+        record::Archive::open(&self.home)
     }
 }
 

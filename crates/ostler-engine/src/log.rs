@@ -144,6 +144,9 @@ pub fn describe(event: &Event) -> (&'static str, String) {
                 if *mergeable == Some(false) { ", and does not merge" } else { "" }
             ),
         ),
+        Event::Attention { id, state, reason } => ("attention", format!("{id} is {}: {reason}", name_of(state))),
+        Event::Alert { id, level, reason, .. } => ("alert", format!("{id} ({}): {reason}", name_of(level))),
+        Event::Answered { id, answer } => ("answered", format!("{id}: {answer}")),
         Event::Checkpoint { session, boundary, events } => {
             ("checkpoint", format!("{session} after event {events} ({boundary})"))
         }

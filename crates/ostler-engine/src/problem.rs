@@ -1,8 +1,10 @@
 //! Why an operation did not happen, and what to try. Every hint for a part's error is added here.
 
+use ostler_core::run::Unmet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProblemKind {
     /// Wrong usage or bad configuration.
@@ -11,17 +13,20 @@ pub enum ProblemKind {
     Internal,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{message}")]
 pub struct Problem {
     pub kind: ProblemKind,
     pub message: String,
     pub hint: Option<String>,
+    /// Of a refused landing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmet: Vec<Unmet>,
 }
 
 impl Problem {
     pub fn usage(message: impl ToString) -> Self {
-        Self { kind: ProblemKind::Usage, message: message.to_string(), hint: None }
+        Self { kind: ProblemKind::Usage, message: message.to_string(), hint: None, unmet: Vec::new() }
     }
 
     pub fn refused(message: impl ToString) -> Self {

@@ -28,6 +28,12 @@ pub struct CommandRequest {
     pub edited_tests: TestFiles,
 }
 
+impl CommandRequest {
+    pub fn plain(caller: Caller, command: Command) -> Self {
+        Self { id: None, caller, command, agent: AgentRequest::default(), edited_tests: TestFiles::default() }
+    }
+}
+
 impl Engine {
     /// The id that `prefix` stands for, or with none, the latest run in the caller's repository.
     pub async fn resolve(&self, prefix: Option<&str>, caller: &Caller) -> Result<String> {
@@ -58,6 +64,25 @@ impl Engine {
         self.driver(id)?.view()
     }
 
+    /// An agent's opinion of a verified change. It is kept with the run, and counts as no approval.
+    pub fn opine(self: &Arc<Self>, id: &str, approves: bool, note: &str, caller: &Caller) -> Result<RunView> {
+        let (driver, agent) = (self.driver(id)?, self.agent_behind(caller)?.unwrap_or("someone".into()));
+        let order = driver.run().order;
+        if approves && (order.started_by.as_ref() == Some(&agent) || order.agent == agent) {
+            return Err(Problem::refused(format!("run {id} is the work of {agent}, which cannot approve its own")));
+        }
+        let mut secrets = crate::secrets::Secrets::default();
+        secrets.gather(&caller.environment, &[&caller.directory]);
+        let note = ostler_core::text::tail(&secrets.redactor().redact(note), 2000);
+        let opinion = if approves { "finds no fault, which is no approval" } else { "objects" };
+        driver.feed_as("agent", Input::Note(format!("The agent {agent} {opinion}: {note}")))?;
+        driver.view()
+    }
+
+    pub fn task(&self, id: &str) -> Result<String> {
+        Ok(self.store.task(id)?)
+    }
+
     pub async fn proposed_tests(self: &Arc<Self>, id: &str) -> Result<TestFiles> {
         self.driver(id)?.proposed_tests().await
     }
@@ -69,6 +94,14 @@ impl Engine {
         if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
             return driver.view();
         }
+        let is_anyones = match &command {
+            Command::Resume { caps } => {
+                *caps == Default::default() && driver.run().reason.is_some_and(|reason| reason.is_retryable())
+            }
+            command => matches!(command, Command::Halt | Command::Land | Command::Steer { .. }),
+        };
+        is_anyones.then_some(()).map_or_else(|| self.require_person(&caller), Ok)?;
+        let actor = self.actor(&caller)?;
         let (agent, launch) = (&agent, self.launch(id)?);
         let harness = launch.agent.harness_command().map(str::to_owned);
         driver.learn_secrets(&caller, &launch.site.repo.worktree);
@@ -119,7 +152,7 @@ impl Engine {
         {
             self.probe(&driver.context().await?.verifier.sandbox, &harness).await?;
         }
-        driver.feed(Input::Command { id: command_id, command })?;
+        driver.feed_as(actor, Input::Command { id: command_id, command })?;
         driver.view()
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ostler_core::run::{CapChanges, Order, Run, Tier};
+use ostler_core::run::{CapChanges, Caps, Order, Run, Tier};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_record::OnSecret;
@@ -117,6 +117,9 @@ impl Engine {
             return Err(Problem::refused("the task holds a secret, and `on_secret` is \"refuse\""));
         }
         let caps = config::tighten(config.caps().with(request.caps), project.limits)?;
+        // An agent's credential can lower the user's cap, and never raise it.
+        let caps =
+            Caps { usd: if caller.agent.is_some() { caps.usd.min(config.caps().usd) } else { caps.usd }, ..caps };
         let start = match request.include_dirty && !uncommitted.is_empty() {
             true => verifier.mirror.import_working_tree(&site.repo, &base, &site.identity).await?,
             false => base.clone(),
@@ -140,6 +143,7 @@ impl Engine {
             land: request.land,
             sandboxed: site.sandboxed,
             intent: request.issue.map(|number| format!("#{number}")),
+            started_by: self.agent_behind(caller)?,
             ..Order::default()
         };
         let directory = caller.directory.canonicalize()?;

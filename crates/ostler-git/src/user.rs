@@ -197,6 +197,20 @@ impl UserRepo {
         if created.is_err() && self.branch_tip(branch).await?.as_deref() == Some(commit) { Ok(()) } else { created }
     }
 
+    pub async fn add_worktree(&self, path: &Path, branch: &str, commit: &str) -> Result<()> {
+        self.git().args(["worktree", "add", "-q", "-b", branch]).args([path]).args([commit]).run().await
+    }
+
+    /// Keeps a file's present changes out of commits, or stops doing so. False if git does not track the file.
+    pub async fn hide_changes(&self, path: &str, hides: bool) -> Result<bool> {
+        let flag = if hides { "--skip-worktree" } else { "--no-skip-worktree" };
+        Ok(self.git().args(["update-index", flag, "--", path]).output().await?.status.success())
+    }
+
+    pub async fn tracks(&self, path: &Path) -> Result<bool> {
+        Ok(!self.git().args(["ls-files", "--"]).args([path]).line().await?.is_empty())
+    }
+
     /// Copies in the objects of `commit` that `base` lacks.
     pub async fn receive(&self, source: &crate::Mirror, commit: &str, base: &str) -> Result<()> {
         let pack = source

@@ -7,7 +7,7 @@ use tokio::process::Command;
 
 use crate::{Access, Environment, Error, Job, Mount, Result, Sandbox, Scratch, copy_tree, init, system};
 
-const INIT: &str = "/ostler/init";
+pub(crate) const INIT: &str = "/ostler/init";
 
 /// `--die-with-parent` reaches a detached grandchild only together with the pid namespace.
 const ISOLATION: [&str; 8] =

@@ -123,6 +123,11 @@ impl Sandbox {
         if self.is_isolated() { inside.into() } else { host.into() }
     }
 
+    /// Where a program finds Ostler's own binary.
+    pub fn ostler(&self) -> PathBuf {
+        self.locate(&self.init, bubblewrap::INIT)
+    }
+
     /// Where a program finds its checkout.
     pub fn workspace(&self, checkout: &Path) -> PathBuf {
         if self.is_isolated() { self.workspace.clone() } else { checkout.into() }

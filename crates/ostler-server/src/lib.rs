@@ -1,15 +1,23 @@
-//! The HTTP API, which the daemon serves on its private socket. Each route calls one operation of the engine.
+//! What the daemon serves: these routes on its private socket, and the HTTP API and the cockpit on loopback.
 //!
 //! This crate knows neither SQL nor sandboxes.
+
+mod attention;
+mod openapi;
+mod operations;
+mod web;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use attention::Call;
 use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+pub use openapi::openapi;
+pub use operations::{Access, OPERATIONS};
 use ostler_core::verdict::Verdict;
 use ostler_engine::record::PublicKey;
 use ostler_engine::{
@@ -20,6 +28,7 @@ use ostler_engine::{
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
+pub use web::Entrance;
 
 /// JSON can spell one byte of a task with six.
 const BODY_BYTES_MAX: usize = 6 * TASK_BYTES_MAX + (4 << 20);
@@ -67,6 +76,7 @@ struct Options {
 
 struct Daemon {
     engine: Arc<Engine>,
+    web: Arc<web::Web>,
     build: String,
     stop: Notify,
 }
@@ -95,7 +105,7 @@ impl IntoResponse for Refused {
 
 /// Serves until a client asks the daemon to stop.
 pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -> std::io::Result<()> {
-    let daemon = Arc::new(Daemon { engine, build, stop: Notify::new() });
+    let daemon = Arc::new(Daemon { web: web::Web::new(engine.clone()), engine, build, stop: Notify::new() });
     let routes = Router::new()
         .route("/v1/daemon", get(status))
         .route("/v1/daemon/stop", post(stop))
@@ -123,6 +133,7 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/proposals", post(propose))
         .route("/v1/undo", post(undo))
         .route("/v1/runs/{id}/commands", post(command))
+        .merge(attention::routes())
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(daemon.clone());
     tokio::select! {

@@ -6,6 +6,7 @@ mod operations;
 mod runs;
 mod segments;
 mod sessions;
+mod watches;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -16,6 +17,7 @@ use ostler_record::Keyring;
 pub use runs::Intent;
 use rusqlite::{Connection, OpenFlags};
 pub use sessions::Sessions;
+pub use watches::Watches;
 
 use crate::keys::Keys;
 
@@ -158,7 +160,7 @@ mod tests {
         let path = folder.path().to_owned();
         let (store, mut run) = with_run(&path);
         let step = run.handle(5, Input::Admitted).unwrap();
-        store.commit(&run, &step, "ostler", 5).unwrap();
+        store.commit(&run, &step, "ostler", 5, true).unwrap();
         drop(store);
 
         let store = Store::open(&path).unwrap();

@@ -123,6 +123,15 @@ impl Store {
         self.select(rest, params![run, after as i64, PAGE_ROWS_MAX])
     }
 
+    /// One page, oldest first.
+    pub fn operations_after(&self, seq: u64, verb: Option<&str>) -> Result<Vec<Operation>> {
+        let rest = format!(
+            "operations WHERE {} AND seq > ?2 ORDER BY seq LIMIT ?3",
+            if verb.is_some() { "verb = ?1" } else { "?1 IS NULL" }
+        );
+        self.select(&rest, params![verb, seq.min(1 << 62) as i64, PAGE_ROWS_MAX])
+    }
+
     /// Whether the log says that there has been such a session.
     pub fn was_opened(&self, session: &str) -> Result<bool> {
         Ok(!self

@@ -6,7 +6,7 @@ use ostler_core::supervisor::{Command, Event, Step};
 use ostler_core::verdict::FindingKind;
 use rusqlite::params;
 
-use crate::{Result, Store, charges, operations};
+use crate::{Result, Store, charges, operations, watches};
 
 pub struct Intent {
     /// The id of the request that created the run.
@@ -30,13 +30,19 @@ impl Store {
                 params![order.id, intent.request, intent.launch, intent.task],
             )?;
             let created = Event::Created { title: order.title.clone() };
-            operations::append(db, Some(&order.id), "person", order.created_at, &[created])?;
-            Ok(true)
+            operations::append(
+                db,
+                Some(&order.id),
+                if order.started_by.is_some() { "agent" } else { "person" },
+                order.created_at,
+                &[created],
+            )?;
+            watches::change(db, &order.id, order.created_at, |watch| watch.follow(order.created_at, run)).map(|_| true)
         })
     }
 
     /// Writes a run's new state with the events and charges that led to it, or none of them.
-    pub fn commit(&self, run: &Run, step: &Step, actor: &str, at: Millis) -> Result<()> {
+    pub fn commit(&self, run: &Run, step: &Step, actor: &str, at: Millis, moves_board: bool) -> Result<()> {
         let order = &run.order;
         self.write(|db| {
             db.prepare_cached("UPDATE runs SET at_rest = ?, reason = ?, state = ? WHERE id = ?")?.execute(params![
@@ -54,7 +60,8 @@ impl Store {
                 }
             }
             step.charges.iter().try_for_each(|charge| charges::append(db, &order.id, at, charge))?;
-            operations::append(db, Some(&order.id), actor, at, &step.events)
+            operations::append(db, Some(&order.id), actor, at, &step.events)?;
+            moves_board.then(|| watches::change(db, &order.id, at, |watch| watch.follow(at, run))).transpose().map(drop)
         })
     }
 

@@ -10,7 +10,7 @@ use hyper_util::rt::TokioIo;
 use ostler_core::text;
 use ostler_engine::{Caller, Problem, Result};
 use ostler_sandbox::short_socket_path;
-use ostler_server::DaemonStatus;
+use ostler_server::{Call, DaemonStatus};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -93,13 +93,27 @@ impl Client {
         Some(if status.is_success() { Ok(body.clone()) } else { Err(problem()) })
     }
 
-    /// `None` if no daemon answers. It starts none.
-    pub async fn status(&mut self) -> Option<DaemonStatus> {
+    pub async fn operate<T: DeserializeOwned>(&mut self, name: &str, input: serde_json::Value) -> Result<T> {
+        self.post(&format!("/v1/operations/{name}"), &Call { caller: self.caller.clone(), input }).await
+    }
+
+    /// On the connection that there is, if any.
+    pub async fn try_post<T: DeserializeOwned>(&mut self, path: &str, body: &impl Serialize) -> Option<T> {
+        serde_json::from_slice(&self.exchange(Method::POST, path, serde_json::to_vec(body).ok()?).await?.ok()?).ok()
+    }
+
+    /// `None` if no daemon listens. It starts none.
+    pub async fn connect(&mut self) -> Option<()> {
         let (_folder, socket) = short_socket_path(&self.places.socket()).ok()?;
         let stream = TokioIo::new(UnixStream::connect(socket).await.ok()?);
         let (sender, connection) = hyper::client::conn::http1::handshake(stream).await.ok()?;
         tokio::spawn(connection);
         self.connection = Some(sender);
+        Some(())
+    }
+
+    pub async fn status(&mut self) -> Option<DaemonStatus> {
+        self.connect().await?;
         serde_json::from_slice(&self.exchange(Method::GET, "/v1/daemon", Vec::new()).await?.ok()?).ok()
     }
 

@@ -35,6 +35,7 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Show(target) => session.show(target).await,
         Command::Diff { target, stat } => session.diff(target, stat).await,
         Command::Landing(command) => session.landing(command).await,
+        Command::Attending(command) => session.attending(&places, command).await,
         Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
         Command::Wait(target) => session.wait(target).await,
         Command::Approve { answer, edit, edited } => session.approve(answer, edit, edited).await,

@@ -1,8 +1,10 @@
 //! The `ostler` program: its command line, its daemon, and the init process of its sandboxes.
 
+mod attention;
 mod cli;
 mod client;
 mod commands;
+mod connect;
 mod daemon;
 mod demo;
 mod editor;
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         error.exit()
     });
     let output = output::Output { json: cli.json };
+    let is_hook = matches!(cli.command, cli::Command::Attending(cli::Attending::Hook { .. }));
     let mut runtime = match cli.command {
         cli::Command::Daemon(cli::Daemon::Run) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -45,5 +48,9 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         exit
     });
+    // To an agent, any other status is an order to stop.
+    if is_hook {
+        return ExitCode::SUCCESS;
+    }
     ExitCode::from(exit.unwrap_or_else(|problem| output.problem(&problem)) as u8)
 }

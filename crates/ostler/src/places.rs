@@ -62,6 +62,12 @@ impl Places {
             name.into_string().ok().zip(value.into_string().ok())
         };
         let environment = std::env::vars_os().filter_map(as_text).collect();
-        Ok(Caller { directory: std::env::current_dir()?, environment, config_file: self.config_file.clone() })
+        Ok(Caller {
+            directory: std::env::current_dir()?,
+            environment,
+            config_file: self.config_file.clone(),
+            pid: Some(std::process::id()),
+            agent: None,
+        })
     }
 }

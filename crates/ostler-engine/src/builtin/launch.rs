@@ -18,6 +18,7 @@ use super::stage::{FINDINGS_FILE, SUMMARY_FILE, Stage};
 use super::watch::Ending;
 use super::{Flow, Harness};
 use crate::agent::AgentChoice;
+use crate::attention::AskFile;
 use crate::login::SoftMeter;
 use crate::session::Session;
 
@@ -93,12 +94,21 @@ impl Harness<'_> {
             write_within(&root, path, &mut text.as_bytes(), 0o600)?;
         }
         let file = |name: &str| exchange.join(name).display().to_string();
-        let own =
-            [("OSTLER_STAGE", stage), ("OSTLER_SUMMARY", file(SUMMARY_FILE)), ("OSTLER_FINDINGS", file(FINDINGS_FILE))];
+        let own = [
+            ("OSTLER_STAGE", stage),
+            ("OSTLER_SUMMARY", file(SUMMARY_FILE)),
+            ("OSTLER_FINDINGS", file(FINDINGS_FILE)),
+            ("OSTLER_BIN", sandbox.ostler().display().to_string()),
+            (AskFile::VARIABLE, exchange.display().to_string()),
+        ];
         job.environment.extend(launch.environment.into_iter().chain(own).map(|(name, value)| (name.into(), value)));
         job.argv = launch.argv;
 
-        let ending = self.watch(sandbox.spawn(job).await?, prompt, sitting, session).await;
+        let (process, asks) = (sandbox.spawn(job).await?, workspace.scratch.exchange());
+        let ending = tokio::select! {
+            ending = self.watch(process, prompt, sitting, session) => ending,
+            never = self.driver.serve_asks(self.context, session, &asks) => match never {},
+        };
         drop(entrance);
         ending
     }
@@ -115,6 +125,7 @@ impl Harness<'_> {
         Ok(prompts::prompt(&Situation {
             task: &self.order.task,
             steering: &run.steering,
+            is_attended: run.order.tier != ostler_core::run::Tier::Auto,
             stage: sitting.stage,
             brief: sitting.brief,
             checks: &self.order.test_cmd,

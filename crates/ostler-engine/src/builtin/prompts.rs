@@ -9,6 +9,8 @@ use super::stage::Stage;
 pub(super) struct Situation<'a> {
     pub task: &'a str,
     pub steering: &'a [String],
+    /// The tier has a person approve things, and so there may be one to ask.
+    pub is_attended: bool,
     pub stage: Stage,
     pub brief: &'a Brief,
     pub checks: &'a str,
@@ -57,7 +59,11 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
     if !situation.steering.is_empty() {
         add(format_args!("Since giving the task, the person has added:\n\n- {}", situation.steering.join("\n- ")));
     }
-    add(format_args!("The checks are: `{checks}`. You have no network, and nobody is there to answer questions."));
+    let questions = match situation.is_attended {
+        true => "If you cannot go on without the person, `\"$OSTLER_BIN\" ask \"QUESTION\"` prints their answer.",
+        false => "Nobody is there to answer questions.",
+    };
+    add(format_args!("The checks are: `{checks}`. You have no network. {questions}"));
     if situation.subfolder != Path::new("") {
         add(format_args!("The task was given from the folder `{}`.", situation.subfolder.display()));
     }

@@ -6,6 +6,7 @@ mod link;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ostler_core::attention::Standing;
 use ostler_core::lifecycle::Phase;
 use ostler_core::proposal::PullState;
 use ostler_core::run::{Reason, Run};
@@ -92,6 +93,10 @@ impl Driver {
 
     /// Nothing is performed unless it was committed first.
     pub fn feed(self: &Arc<Self>, input: Input) -> Result<()> {
+        self.feed_as(if matches!(input, Input::Command { .. }) { "person" } else { "ostler" }, input)
+    }
+
+    pub fn feed_as(self: &Arc<Self>, actor: &str, input: Input) -> Result<()> {
         // On a full disk anything can fail, and that must not be put down to the agent or its work.
         let is_bad_news = matches!(
             &input,
@@ -108,7 +113,8 @@ impl Driver {
         let mut step = run.handle(now, input)?;
         let has_ended = run.phase.is_terminal() && !state.run.phase.is_terminal();
         let had_secrets = (is_command || has_ended) && self.redact_words(&mut run, &mut step)?;
-        let commit = || self.engine.store.commit(&run, &step, if is_command { "person" } else { "ostler" }, now);
+        let moves_board = Standing::of(&run) != Standing::of(&state.run) || run.order.agent != state.run.order.agent;
+        let commit = || self.engine.store.commit(&run, &step, actor, now, moves_board);
         // Looking at the free space gives up the ballast, which may be room enough.
         if (run != state.run || !step.events.is_empty())
             && let Err(error) = commit().inspect_err(|_| drop(self.engine.ensure_space())).or_else(|_| commit())
@@ -224,10 +230,12 @@ impl Driver {
 
     pub fn set_step(&self, step: Option<String>) {
         self.step.send_replace(step);
+        self.engine.announce();
     }
 
     pub fn announce(&self) {
         self.step.send_modify(|_| {});
+        self.engine.announce();
     }
 
     pub fn changes(&self) -> watch::Receiver<Option<String>> {

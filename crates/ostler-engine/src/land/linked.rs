@@ -72,6 +72,9 @@ impl Engine {
             let problem = Problem::refused(format!("run {id} is not an agent's verified change that waits to land"));
             return Err(problem.hint(format!("`ostler show {id}` says what can be done with it.")));
         }
+        if request.caps != CapChanges::default() {
+            self.require_person(&request.caller)?;
+        }
         driver.meet_to_land(request.caller)?;
         let mut corrections = Vec::from_iter(
             request.note.filter(|note| !note.trim().is_empty()).map(|note| format!("A person asks: {note}")),
@@ -127,6 +130,7 @@ impl Driver {
             launch: engine.store.launch(id)?,
         };
         let to = engine.start_run(linked, &intent, self.caller(), |_| {})?.run().order.id;
+        engine.store.change_watch(id, now(), |watch| watch.hand_on(now()))?;
         engine.store.log(Some(id), "ostler", now(), Event::SentBack { to: to.clone() })?;
         Ok(to)
     }

@@ -40,7 +40,7 @@ enum Standing {
     Due,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct DryRun {
     pub id: String,
     /// Set only if it has landed already.

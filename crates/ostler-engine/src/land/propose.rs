@@ -77,6 +77,9 @@ impl Engine {
         request: Option<String>,
         caller: Caller,
     ) -> Result<RunView> {
+        if let Some(agent) = self.agent_behind(&caller)? {
+            (run.order.proposed_by, run.order.started_by) = (Some(agent.clone()), Some(agent));
+        }
         if pr {
             context.prepare_for_pull(&mut run, &caller).await?;
         }

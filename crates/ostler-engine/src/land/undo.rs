@@ -26,14 +26,14 @@ pub struct UndoRequest {
     pub subject: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum UndoPath {
     Rollback,
     Revert,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Undone {
     pub path: UndoPath,
     pub undone: bool,
@@ -69,7 +69,7 @@ impl Engine {
             );
         }
         let Some(reason) = change.why_not_roll_back(&tip).await? else {
-            driver.feed(Command::RollBack.into())?;
+            driver.feed_as(self.actor(&request.caller)?, Command::RollBack.into())?;
             driver.settled().await;
             let refusal =
                 self.store.find_operations(&Filter { run: Some(id.clone()), limit: 1, ..Filter::default() })?.pop();
@@ -106,6 +106,7 @@ impl Engine {
     }
 
     async fn propose_revert(self: &Arc<Self>, change: &Change, tip: &str, request: UndoRequest) -> Result<RunView> {
+        let actor = self.actor(&request.caller)?;
         let (run, verifier) = (&change.run, &change.context.verifier);
         let (order, mirror, once) = (
             &run.order,
@@ -115,7 +116,7 @@ impl Engine {
         if let Some(open) = self.store.run_created_by(&once)?.map(|id| self.driver(&id)).transpose()? {
             let Run { phase, .. } = open.run();
             if request.land && phase == ostler_core::lifecycle::Phase::Done {
-                open.meet_to_land(request.caller.clone()).and_then(|()| open.feed(Command::Land.into()))?;
+                open.meet_to_land(request.caller.clone()).and_then(|()| open.feed_as(actor, Command::Land.into()))?;
             }
             if phase != ostler_core::lifecycle::Phase::Failed {
                 return open.view();
@@ -173,7 +174,7 @@ impl Engine {
         revert.oracle = oracle;
         let view =
             self.start_proposal(context, revert, run.pull.is_some(), is_first.then_some(once), request.caller).await?;
-        self.store.log(Some(&run.order.id), "person", now(), Event::RevertProposed { by: view.id.clone() })?;
+        self.store.log(Some(&run.order.id), actor, now(), Event::RevertProposed { by: view.id.clone() })?;
         Ok(view)
     }
 }

@@ -16,6 +16,11 @@ use crate::{Caller, Problem, Result};
 /// More sessions than one conversation, intent or commit has.
 pub(super) const RELATED_MAX: u32 = 1000;
 
+/// Bounds the time of one page, however rare the events that it looks for.
+const SEGMENTS_SEARCHED_MAX: usize = 8;
+
+type EventPage = (Vec<(u64, Event)>, Option<u64>);
+
 pub struct Archive {
     home: PathBuf,
     pub(super) store: Store,
@@ -219,6 +224,28 @@ impl Archive {
             (first + 1..).zip(events).for_each(|(number, event)| visit(number, event));
         }
         Ok(())
+    }
+
+    /// Up to `limit` events after number `after` that `wanted` takes, and the number to go on from if more may follow.
+    pub fn page(&self, id: &str, mut after: u64, limit: usize, wanted: impl Fn(&Event) -> bool) -> Result<EventPage> {
+        let mut found = Vec::new();
+        for _ in 0..SEGMENTS_SEARCHED_MAX {
+            let Some((first, events)) = self.store.events(id, after)? else { return Ok((found, None)) };
+            for (number, event) in (first + 1..).zip(events) {
+                if found.len() == limit {
+                    return Ok((found, Some(after)));
+                }
+                after = number;
+                found.extend(wanted(&event).then_some((number, event)));
+            }
+        }
+        Ok((found, Some(after)))
+    }
+
+    /// The latest recorded session of a connected agent's conversation.
+    pub fn recorded_as(&self, agent: &str, session: &str) -> Result<Option<String>> {
+        let latest = |form: &str| self.store.sessions(Sessions::InConversation(&format!("{agent}{form} {session}")), 1);
+        Ok(latest(" transcript")?.pop().or(latest("")?.pop()))
     }
 
     /// Writes one OTLP export request, for a session or for all of a run's.

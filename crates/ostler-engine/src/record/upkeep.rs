@@ -29,7 +29,11 @@ impl Engine {
             let drained: Vec<_> = spool.slots().iter().map(|slot| engine.drain(&spool, slot)).collect();
             drained.into_iter().sum()
         };
-        tokio::task::spawn_blocking(drain).await.map_err(Problem::internal)?
+        let drained: Result<usize> = tokio::task::spawn_blocking(drain).await.map_err(Problem::internal)?;
+        if drained != Ok(0) {
+            self.announce();
+        }
+        drained
     }
 
     fn drain(&self, spool: &Spool, slot: &Slot) -> Result<usize> {

@@ -127,3 +127,22 @@ CREATE TABLE passes (
     UNIQUE (repo, name, tree)
 ) STRICT;
 CREATE INDEX passes_in_order ON passes (repo, name);
+
+-- The board. `rank` is 0 at rest, 1 at work, and above that the level of attention that it needs.
+CREATE TABLE watches (
+    id         TEXT PRIMARY KEY,
+    rank       INTEGER NOT NULL,
+    changed_at INTEGER NOT NULL,
+    is_live    INTEGER NOT NULL,
+    reason     TEXT NOT NULL,
+    state      TEXT NOT NULL
+) STRICT;
+CREATE INDEX watches_by_rank ON watches (rank, changed_at);
+CREATE INDEX watches_by_reason ON watches (reason, changed_at);
+CREATE INDEX watches_live ON watches (is_live) WHERE is_live;
+
+-- How far in the operation log each receiver of alerts has been told.
+CREATE TABLE cursors (
+    receiver TEXT PRIMARY KEY,
+    seq      INTEGER NOT NULL
+) STRICT;

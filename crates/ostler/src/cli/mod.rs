@@ -1,10 +1,12 @@
 //! The command table.
 
+mod attention;
 mod landing;
 mod record;
 
 use std::path::PathBuf;
 
+pub use attention::Attending;
 use clap::{Args, Parser, Subcommand};
 pub use landing::{Landing, Publishing};
 use ostler_core::Millis;
@@ -50,6 +52,8 @@ pub enum Command {
     },
     #[command(flatten)]
     Landing(Landing),
+    #[command(flatten)]
+    Attending(Attending),
     /// Print what a run and its agents did
     Logs {
         #[command(flatten)]
@@ -313,7 +317,7 @@ pub struct Check {
 #[command(next_help_heading = "Caps, each a total for the run")]
 pub struct Caps {
     /// Dollars [default: 5]
-    #[arg(long, value_name = "N", value_parser = dollars)]
+    #[arg(long, value_name = "N")]
     max_usd: Option<MicroUsd>,
     /// Tokens, in and out [default: only for a model with no price]
     #[arg(long, value_name = "N")]
@@ -347,11 +351,6 @@ fn tier(name: &str) -> Result<Tier, &'static str> {
 
 fn mode(name: &str) -> Result<ostler_conformance::Mode, serde_json::Error> {
     serde_json::from_value(name.replace('_', "-").into())
-}
-
-fn dollars(text: &str) -> Result<MicroUsd, &'static str> {
-    let amount = text.trim_start_matches('$').parse().ok().and_then(MicroUsd::from_usd);
-    amount.filter(|amount| amount.0 > 0).ok_or("expected an amount above zero, such as 2.50")
 }
 
 fn duration(text: &str) -> Result<Millis, &'static str> {

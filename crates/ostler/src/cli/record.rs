@@ -54,7 +54,7 @@ pub struct Verify {
 
 #[derive(Args)]
 pub struct Ops {
-    /// person, ostler or recorder
+    /// person, agent, ostler or recorder
     #[arg(long)]
     pub actor: Option<String>,
     /// Such as created, command, verdict, attested or landed

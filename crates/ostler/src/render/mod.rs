@@ -1,5 +1,6 @@
 //! Text for people. Whatever an agent could have written is made plain before it is styled.
 
+mod attention;
 mod cost;
 mod landing;
 mod log;
@@ -7,11 +8,12 @@ mod record;
 mod run;
 mod verdict;
 
+pub use attention::{board_row, connection, inbox};
 use console::style;
 pub use cost::cost;
 pub use landing::{dry_run, landing, undone};
 pub use log::{log_entry, milestone};
-use ostler_core::text::plain;
+use ostler_core::text::{plain, visible};
 use ostler_engine::{Diagnosis, Health};
 pub use record::{bundle, operations, session, sessions, verification, why};
 pub use run::{list, run, run_in_full, status_line};
@@ -24,11 +26,8 @@ fn row(label: &str, text: &str) -> String {
 }
 
 pub fn patch(patch: &str) -> String {
-    // A control character in a patch is shown, not dropped: it is part of what is being approved.
-    let visible =
-        |c: char| if plain(&c.to_string()).is_empty() { c.escape_default().to_string() } else { c.to_string() };
     let paint = |line: &str| {
-        let line: String = line.chars().map(visible).collect();
+        let line = visible(line);
         match line.as_bytes() {
             [b'+', b'+', b'+', ..] | [b'-', b'-', b'-', ..] | [b'd', ..] => style(line).bold(),
             [b'+', ..] => style(line).green(),

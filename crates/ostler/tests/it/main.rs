@@ -1,11 +1,15 @@
 //! The real program, with real git, real sandboxes, real test runners and real agents. Only the model is scripted.
 
 mod agents;
+mod attention;
+mod connected;
+mod connecting;
 mod decisions;
 mod evidence;
 mod gitea;
 mod github;
 mod harnesses;
+mod interfaces;
 mod landing;
 mod limits;
 mod money;

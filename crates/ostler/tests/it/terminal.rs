@@ -14,7 +14,11 @@ struct Terminal<'a> {
 
 impl<'a> Terminal<'a> {
     fn run(world: &'a World, agent: &str, flags: &str) -> Self {
-        let line = format!("stty cols 120 rows 40; exec \"$OSTLER\" run 'Fix it' --agent-cmd \"$AGENT\" {flags}");
+        Self::of(world, agent, &format!("run 'Fix it' --agent-cmd \"$AGENT\" {flags}"))
+    }
+
+    fn of(world: &'a World, agent: &str, arguments: &str) -> Self {
+        let line = format!("stty cols 120 rows 40; PAGER=cat exec \"$OSTLER\" {arguments}");
         let mut command = world.command("script");
         command.args(["-qefc", &line, "../screen"]).env("AGENT", agent).env("TERM", "xterm");
         Self { world, child: command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap() }
@@ -53,4 +57,18 @@ fn the_status_line_shows_the_step_as_text_and_an_interrupt_halts() {
     assert_eq!(terminal.exit(), 3);
     assert!(terminal.screen().contains("building · ") && !terminal.screen().contains("]0;title"));
     world.ostler(&["show", "--json"]).has("/phase", "halted");
+}
+
+#[test]
+fn the_board_answers_opens_and_approves() {
+    let world = shop();
+    let mut terminal = Terminal::of(&world, "", "watch");
+    terminal.answer("No agent is at work", "");
+    world.start(&format!("{FIX}; \"$OSTLER_BIN\" ask 'Which colour?' >colour"), &["--tier", "ship", "--land"]);
+    terminal.answer("input: Which colour?", "r");
+    terminal.answer("Your answer:", "grün\n");
+    terminal.answer("Ship", "o");
+    terminal.answer("+grün", "a");
+    terminal.answer("Landed", "q");
+    assert_eq!((terminal.exit(), &*world.read("colour")), (0, "grün\n"));
 }

@@ -1,0 +1,199 @@
+//! Requests that wait for a person's answer, and the answer's way back.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ostler_core::attention::{Level, Signal, Watch};
+use ostler_core::run::{WaitCause, Waiting};
+use ostler_core::supervisor::{Event, Input};
+use ostler_sandbox::{read_untrusted, write_within};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::context::Context;
+use crate::driver::Driver;
+use crate::session::Session;
+use crate::{Engine, Problem, Result, lock, now};
+
+/// How long an agent may take to confirm an answer.
+const DELIVERY_WAIT: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+/// Each one alerts a person, and stops the run's clock.
+const ASKS_PER_SESSION_MAX: usize = 20;
+pub(super) const PROMPT_BYTES_MAX: usize = 4000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Allow,
+    Deny,
+    Text(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Stage {
+    Open,
+    Answered(Answer),
+    Delivered,
+    Lapsed,
+}
+
+/// By their ids, each with its row of the board. They do not outlive the daemon, since their askers' connections do not.
+#[derive(Default)]
+pub(crate) struct Asks(Mutex<HashMap<String, (String, watch::Sender<Stage>)>>);
+
+/// How an agent in a sandbox asks: it writes this as `REQUEST`, finds the answer in `ANSWER`, and removes both.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AskFile {
+    pub prompt: String,
+    pub is_permission: bool,
+}
+
+impl AskFile {
+    /// Names the folder for those files.
+    pub const VARIABLE: &str = "OSTLER_ASKS";
+    pub const REQUEST: &str = "ask.json";
+    pub const ANSWER: &str = "answer.json";
+}
+
+/// Lets a request lapse when whoever waits on it has gone.
+struct Lapse<'a>(&'a Engine, &'a str);
+
+impl Drop for Lapse<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.close_ask(self.1, Stage::Lapsed);
+    }
+}
+
+impl Engine {
+    pub(super) fn open_ask(&self, row: &str) -> String {
+        let id = format!("q{}", crate::random_name(6));
+        lock(&self.asks.0).insert(id.clone(), (row.into(), watch::Sender::new(Stage::Open)));
+        id
+    }
+
+    /// Ends the requests of a row that its agent's own events have settled.
+    pub(super) fn close_settled(&self, watch: &Watch) {
+        let is_settled = |id: &String, row: &String| *row == watch.id && watch.asks.iter().all(|ask| ask.id != *id);
+        for (_, (_, stage)) in lock(&self.asks.0).extract_if(|id, (row, _)| is_settled(id, row)) {
+            stage.send_modify(|stage| *stage = if *stage == Stage::Open { Stage::Lapsed } else { Stage::Delivered });
+        }
+    }
+
+    fn close_ask(&self, id: &str, end: Stage) -> Result<()> {
+        let Some((row, stage)) = lock(&self.asks.0).remove(id) else { return Ok(()) };
+        let signalled = self.signal(
+            &row,
+            if end == Stage::Delivered { Signal::Delivered(id.into()) } else { Signal::Lapsed(id.into()) },
+        );
+        stage.send_replace(end);
+        signalled.map(drop)
+    }
+
+    /// For the asker. `None` if none comes in time.
+    pub async fn await_answer(&self, id: &str, wait: Duration) -> Option<Answer> {
+        let (lapse, mut stages) = (Lapse(self, id), lock(&self.asks.0).get(id)?.1.subscribe());
+        let stage = timeout(wait, stages.wait_for(|stage| *stage != Stage::Open)).await.ok()?.ok()?.clone();
+        let Stage::Answered(answer) = stage else { return None };
+        std::mem::forget(lapse);
+        Some(answer)
+    }
+
+    /// The asker has the answer.
+    pub fn confirm(&self, id: &str) -> Result<()> {
+        let is_answered =
+            lock(&self.asks.0).get(id).is_some_and(|(_, stage)| matches!(*stage.borrow(), Stage::Answered(_)));
+        if is_answered { self.close_ask(id, Stage::Delivered) } else { Ok(()) }
+    }
+
+    pub(super) async fn deliver(&self, id: &str, answer: Answer) -> Result<()> {
+        let stale = || Problem::refused(format!("{id} has been answered already, or has timed out"));
+        let stage = lock(&self.asks.0).get(id).ok_or_else(stale)?.1.clone();
+        let (mut stages, said) = (
+            stage.subscribe(),
+            if let Answer::Text(_) = answer { "text".into() } else { ostler_core::name_of(&answer) },
+        );
+        let is_first = stage.send_if_modified(|stage| {
+            *stage == Stage::Open && std::mem::replace(stage, Stage::Answered(answer)) == Stage::Open
+        });
+        let _lapse = is_first.then(|| Lapse(self, id)).ok_or_else(stale)?;
+        let ended = timeout(DELIVERY_WAIT, stages.wait_for(|stage| !matches!(stage, Stage::Answered(_)))).await;
+        if !ended.is_ok_and(|stage| stage.is_ok_and(|stage| *stage == Stage::Delivered)) {
+            return Err(
+                Problem::refused("the agent did not take the answer").hint("Answer it in the agent's own terminal.")
+            );
+        }
+        Ok(self.store.log(None, "person", now(), Event::Answered { id: id.into(), answer: said })?)
+    }
+}
+
+impl Driver {
+    /// Puts what the agent asks in the inbox, for as long as it is polled.
+    pub(crate) async fn serve_asks(
+        self: &Arc<Self>,
+        context: &Context,
+        session: &Session,
+        folder: &Path,
+    ) -> std::convert::Infallible {
+        let (engine, row, request) = (&self.engine, self.run().order.id, folder.join(AskFile::REQUEST));
+        let mut count = 0;
+        loop {
+            sleep(LOOK_EVERY).await;
+            let Some(asked) =
+                read_untrusted(&request, 1 << 20).ok().and_then(|text| serde_json::from_str::<AskFile>(&text).ok())
+            else {
+                continue;
+            };
+            let prompt = super::hooks::bounded(&context.redact(&asked.prompt));
+            let (id, level) =
+                (engine.open_ask(&row), if asked.is_permission { Level::Permission } else { Level::Input });
+            let _lapse = Lapse(engine, &id);
+            count += 1;
+            let mut answer = None;
+            if count <= ASKS_PER_SESSION_MAX
+                && engine
+                    .signal(&row, Signal::Asked { id: id.clone(), key: id.clone(), level, prompt: prompt.clone() })
+                    .is_ok()
+            {
+                self.tell(Input::Waiting(Some(Waiting {
+                    cause: WaitCause::Question,
+                    detail: format!("the agent asks: {prompt}"),
+                    until: None,
+                })));
+                answer = engine.await_answer(&id, context.config.attention.wait_in_runs()).await;
+                self.tell(Input::Waiting(None));
+            }
+            let text = serde_json::json!(answer).to_string();
+            session.record(vec![ostler_record::Event::new(
+                ostler_record::Kind::Message,
+                Default::default(),
+                "answer",
+                format!("{prompt}\n{text}"),
+            )]);
+            let _ = std::fs::remove_file(&request);
+            let _ = write_within(folder, AskFile::ANSWER.as_ref(), &mut text.as_bytes(), 0o644);
+            let taken = async {
+                while folder.join(AskFile::ANSWER).symlink_metadata().is_ok() {
+                    sleep(LOOK_EVERY / 20).await;
+                }
+            };
+            // An agent may take its answer and end at once.
+            let _confirm = Confirm(engine, &id, folder);
+            let _ = timeout(DELIVERY_WAIT, taken).await;
+        }
+    }
+}
+
+/// Confirms a request whose answer has been taken from its folder.
+struct Confirm<'a>(&'a Engine, &'a str, &'a Path);
+
+impl Drop for Confirm<'_> {
+    fn drop(&mut self) {
+        if std::fs::remove_file(self.2.join(AskFile::ANSWER)).is_err() {
+            let _ = self.0.confirm(self.1);
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Sessions that people start themselves, known from their agents' hooks.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ostler_agents::{Outcome, Transcript};
+use ostler_core::attention::{Signal, State, Watch};
+use ostler_core::{text, trailers};
+use ostler_store::Watches;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::asks::PROMPT_BYTES_MAX;
+use super::{ITEMS_MAX, processes};
+use crate::config::Config;
+use crate::secrets::Secrets;
+use crate::{Caller, Engine, Result, now};
+
+const DEATHS_SOUGHT_EVERY: Duration = Duration::from_secs(1);
+/// Holds a transcript's last few lines.
+const TRANSCRIPT_TAIL_BYTES: i64 = 256 << 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HookRequest {
+    pub caller: Caller,
+    pub agent: String,
+    pub payload: Value,
+    pub process: Option<(u32, u64)>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct HookReply {
+    /// A request that now waits in the inbox, and for how many milliseconds.
+    pub ask: Option<(String, u64)>,
+    /// A transcript that nothing records yet.
+    pub record: Option<String>,
+    /// What a test event gets back.
+    pub echo: Option<String>,
+}
+
+/// Says so where it cuts, since a person may be about to allow what it describes.
+pub(super) fn bounded(words: &str) -> String {
+    let kept = &words[..words.floor_char_boundary(PROMPT_BYTES_MAX)];
+    if kept.len() == words.len() {
+        words.into()
+    } else {
+        format!("{kept}… and {} more bytes", words.len() - kept.len())
+    }
+}
+
+impl Engine {
+    pub fn hook(&self, HookRequest { caller, agent, payload, process }: HookRequest) -> Result<HookReply> {
+        let Some(mut report) = ostler_agents::hooks::read(&payload) else { return Ok(HookReply::default()) };
+        if payload["hook_event_name"] == ostler_agents::hooks::TEST_EVENT {
+            return Ok(HookReply { echo: Some(report.session.into()), ..HookReply::default() });
+        }
+        let (id, mut reply, mut secrets) =
+            (format!("{agent}-{}", &ostler_git::digest(report.session)[..8]), HookReply::default(), Secrets::default());
+        secrets.gather(&caller.environment, &[&caller.directory]);
+        let redactor = secrets.redactor();
+        let clean = |words: &mut String| *words = bounded(&text::plain(&redactor.redact(words)));
+        match &mut report.signal {
+            Signal::Asked { id: ask, key, prompt, .. } => {
+                (*ask, *key) = (self.open_ask(&id), ostler_git::digest(redactor.redact(key)));
+                let wait = Config::load(&caller.config_file).unwrap_or_default().attention.wait();
+                reply.ask = Some((ask.clone(), wait.as_millis() as u64));
+                *prompt = bounded(&redactor.redact(prompt));
+            }
+            Signal::Active { step, settles } => {
+                *settles = settles.as_ref().map(|key| ostler_git::digest(redactor.redact(key)));
+                *step = text::first_line(&redactor.redact(step), 200).unwrap_or_default();
+            }
+            Signal::Prompted(prompt) => *prompt = text::first_line(&redactor.redact(prompt), 200).unwrap_or_default(),
+            Signal::Ended(Some(words)) => {
+                *words = report.transcript.and_then(|file| failure_in(&agent, file)).unwrap_or(words.clone());
+                clean(words);
+            }
+            Signal::Waiting(_, words) | Signal::Warned(words) | Signal::Finished(words) | Signal::Failed(words) => {
+                clean(words)
+            }
+            _ => {}
+        }
+        let watch = self.store.change_watch(&id, now(), |watch| {
+            if watch.process != process && process.is_some() {
+                (watch.process, watch.is_recorded) = (process, false);
+                watch.state = if watch.state == State::Exited { State::Idle } else { watch.state };
+            }
+            (watch.agent, watch.session) = (agent.clone(), Some(text::plain(report.session)));
+            (watch.folder, watch.since) =
+                (caller.directory.display().to_string(), if watch.since == 0 { now() } else { watch.since });
+            reply.record = report.transcript.filter(|_| !watch.is_recorded && process.is_some()).map(Into::into);
+            watch.is_recorded |= reply.record.is_some();
+            watch.apply(now(), report.signal);
+        })?;
+        self.close_settled(&watch);
+        self.announce();
+        Ok(reply)
+    }
+
+    /// The connected session whose agent is `pid` or one of its ancestors.
+    pub(super) fn session_above(&self, pid: Option<u32>) -> Result<Option<Watch>> {
+        let mut live = self.store.watches(Watches::Live, ITEMS_MAX)?;
+        let lineage: Vec<_> = pid.filter(|_| !live.is_empty()).into_iter().flat_map(processes::lineage).collect();
+        // An agent runs commands only while it is at work.
+        live.retain(|watch| {
+            watch.state == State::Working && watch.process.is_some_and(|process| lineage.contains(&process))
+        });
+        Ok(live.into_iter().max_by_key(|watch| watch.since))
+    }
+
+    /// The trailers for a commit that a connected agent is making. A person's commit gets none.
+    pub fn trailers_for(&self, caller: &Caller) -> Result<Vec<String>> {
+        let Some(Watch { id, agent, session: Some(session), .. }) = self.session_above(caller.pid)? else {
+            return Ok(Vec::new());
+        };
+        let recorded = self
+            .archive()?
+            .recorded_as(&agent, &session)?
+            .map(|id| self.store.session(&id))
+            .transpose()?
+            .flatten()
+            .map(|session| session.about);
+        let stated = caller.environment.get("OSTLER_INTENT").and_then(|intent| text::first_line(intent, 200));
+        let intent = stated.or(recorded.as_ref().and_then(|about| about.intent.clone())).unwrap_or(id);
+        let session = recorded.map(|about| format!("{}: {}", trailers::SESSION, about.id));
+        Ok([format!("{}: {intent}", trailers::INTENT)].into_iter().chain(session).collect())
+    }
+
+    /// Those who asked the last daemon can no longer be answered.
+    pub(crate) fn lapse_old_asks(&self) -> Result<()> {
+        let live = self.store.watches(Watches::Live, u32::MAX)?;
+        let mut asks = live.iter().flat_map(|watch| watch.asks.iter().map(move |ask| (&watch.id, &ask.id)));
+        asks.try_for_each(|(row, ask)| self.signal(row, Signal::Lapsed(ask.clone())).map(drop))
+    }
+
+    /// Runs for as long as the daemon does, and sleeps while no session is alive.
+    pub(crate) async fn notice_deaths(self: Arc<Self>) {
+        let mut changes = self.changes();
+        loop {
+            let live = self.store.watches(Watches::Live, u32::MAX).unwrap_or_default();
+            let is_dead = |watch: &&Watch| {
+                watch.process.is_some_and(|process| processes::lineage(process.0).next() != Some(process))
+            };
+            live.iter()
+                .filter(is_dead)
+                .flat_map(|watch| self.signal(&watch.id, Signal::Died))
+                .for_each(|watch| self.close_settled(&watch));
+            if live.is_empty() {
+                let _ = changes.changed().await;
+            }
+            tokio::time::sleep(DEATHS_SOUGHT_EVERY).await;
+        }
+    }
+}
+
+/// Some agents tell no hook of an API failure.
+fn failure_in(agent: &str, file: &str) -> Option<String> {
+    let (agent, mut file, mut bytes) =
+        (ostler_agents::find(agent)?, ostler_sandbox::open_untrusted(file.as_ref()).ok()?, Vec::new());
+    let _ = file.seek(SeekFrom::End(-TRANSCRIPT_TAIL_BYTES));
+    file.take(TRANSCRIPT_TAIL_BYTES as u64).read_to_end(&mut bytes).ok()?;
+    let mut transcript = Transcript::default();
+    String::from_utf8_lossy(&bytes)
+        .lines()
+        .for_each(|line| transcript.read(line, |value, transcript| agent.read_stored(value, transcript)));
+    if let Outcome::Failed(words) = transcript.final_outcome() { Some(words) } else { None }
+}

@@ -1,0 +1,211 @@
+//! Who needs a person: the board, the inbox, and answers.
+
+mod alerts;
+mod asks;
+mod hooks;
+mod processes;
+
+use std::sync::Arc;
+
+pub(crate) use alerts::Webhook;
+pub(crate) use asks::Asks;
+pub use asks::{Answer, AskFile};
+pub use hooks::{HookReply, HookRequest};
+use ostler_core::attention::{Attention, Level, Signal, State, Watch};
+use ostler_core::lifecycle::Phase;
+use ostler_core::run::Decision;
+use ostler_core::supervisor::{Command, Event};
+use ostler_core::{Millis, name_of};
+use ostler_store::{Operation, Watches};
+pub use processes::agent_process;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Caller, CommandRequest, Engine, Problem, Result, now};
+
+/// More than a person can see to.
+const ITEMS_MAX: u32 = 500;
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct InboxItem {
+    pub id: String,
+    /// `permission` or `question`; a run's `start`, `tests`, `exception` or `ship`; or, with nothing to answer here,
+    /// `terminal`, `not_landed` or `error`.
+    pub kind: String,
+    pub level: Level,
+    pub run: Option<String>,
+    pub session: Option<String>,
+    pub agent: String,
+    pub title: String,
+    pub prompt: String,
+    pub since: Millis,
+    pub answerable: bool,
+    pub can_dismiss: bool,
+}
+
+/// What a row of the board puts in the inbox.
+pub fn items_of(watch: &Watch) -> Vec<InboxItem> {
+    let item = |id: &str, kind: &str, attention: &Attention, answerable| InboxItem {
+        id: id.into(),
+        kind: kind.into(),
+        level: attention.level,
+        run: watch.run.clone(),
+        session: watch.session.clone(),
+        agent: watch.agent.clone(),
+        title: watch.title.clone(),
+        prompt: attention.reason.clone(),
+        since: attention.since,
+        answerable,
+        can_dismiss: watch.state != State::Blocked,
+    };
+    let asked = watch.asks.iter().map(|ask| {
+        item(
+            &ask.id,
+            if ask.attention.level == Level::Permission { "permission" } else { "question" },
+            &ask.attention,
+            true,
+        )
+    });
+    let standing =
+        watch.attention.iter().filter(|attention| watch.asks.is_empty() && attention.level >= Level::Input).map(
+            |attention| {
+                let otherwise = match (attention.level, &watch.run) {
+                    (Level::Error, _) => "error",
+                    (_, Some(_)) => "not_landed",
+                    (_, None) => "terminal",
+                };
+                item(&watch.id, &watch.decision.map_or(otherwise.into(), name_of), attention, watch.decision.is_some())
+            },
+        );
+    asked.chain(standing).collect()
+}
+
+impl Engine {
+    pub fn board(&self, limit: u32) -> Result<Vec<Watch>> {
+        Ok(self.store.watches(Watches::Board, limit)?)
+    }
+
+    pub fn watch(&self, id: &str) -> Result<Option<Watch>> {
+        Ok(self.store.watches(Watches::One(id), 1)?.pop())
+    }
+
+    /// The runs whose reason is this, newest first.
+    pub fn runs_that_are(&self, reason: &str, limit: u32) -> Result<Vec<Watch>> {
+        Ok(self
+            .store
+            .watches(Watches::WithReason(reason), limit)?
+            .into_iter()
+            .filter(|watch| watch.run.is_some())
+            .collect())
+    }
+
+    /// The most pressing first.
+    pub fn inbox(&self) -> Result<Vec<InboxItem>> {
+        Ok(self.store.watches(Watches::NeedingAPerson, ITEMS_MAX)?.iter().flat_map(items_of).collect())
+    }
+
+    /// Changes whenever anything that a live view shows may have.
+    pub fn changes(&self) -> tokio::sync::watch::Receiver<u64> {
+        self.changed.subscribe()
+    }
+
+    pub(crate) fn announce(&self) {
+        self.changed.send_modify(|count| *count += 1);
+    }
+
+    /// One page of the log, oldest first. With no number, only the latest operation.
+    pub fn operations_after(&self, seq: Option<u64>) -> Result<Vec<Operation>> {
+        Ok(match seq {
+            Some(seq) => self.store.operations_after(seq, None)?,
+            None => self.store.find_operations(&ostler_store::Filter { limit: 1, ..Default::default() })?,
+        })
+    }
+
+    pub fn history(&self, filter: &ostler_store::Filter) -> Result<Vec<Operation>> {
+        Ok(self.store.find_operations(filter)?)
+    }
+
+    /// The phases that a run has been in.
+    pub fn phases(&self, id: &str) -> Result<Vec<Phase>> {
+        let filter = ostler_store::Filter {
+            run: Some(id.into()),
+            verb: Some("phase".into()),
+            limit: ITEMS_MAX,
+            ..Default::default()
+        };
+        let entered =
+            |operation: Operation| if let Event::Phase { to, .. } = operation.event { Some(to) } else { None };
+        Ok(self.history(&filter)?.into_iter().filter_map(entered).collect())
+    }
+
+    fn signal(&self, id: &str, signal: Signal) -> Result<Watch> {
+        let watch = self.store.change_watch(id, now(), |watch| watch.apply(now(), signal))?;
+        self.announce();
+        Ok(watch)
+    }
+
+    /// Marks a row as read. That never clears an open decision.
+    pub fn dismiss(&self, id: &str, caller: &Caller) -> Result<()> {
+        self.require_person(caller)?;
+        let watch = self.watch(id)?.ok_or_else(|| Problem::usage(format!("nothing on the board has the id `{id}`")))?;
+        if watch.state == State::Blocked {
+            return Err(Problem::refused(format!("{id} still waits for you, so it stays in the inbox")));
+        }
+        self.signal(id, Signal::Read).map(drop)
+    }
+
+    /// Returns once the answer has been delivered.
+    pub async fn answer(self: &Arc<Self>, prefix: &str, text: &str, caller: Caller) -> Result<InboxItem> {
+        self.require_person(&caller)?;
+        let mut matching = self.inbox()?;
+        matching.retain(|item| item.id.starts_with(prefix) && !prefix.is_empty());
+        let gone = || {
+            Problem::refused(format!(
+                "`{prefix}` is not one open request; it may have been answered, or have timed out"
+            ))
+        };
+        let item = matching
+            .pop()
+            .filter(|_| matching.is_empty())
+            .ok_or_else(|| gone().hint("`ostler inbox` shows what is open."))?;
+        let answer = match (&*item.kind, text.trim()) {
+            _ if !item.answerable => {
+                return Err(Problem::refused(format!("{} cannot be answered from here: {}", item.id, item.prompt)));
+            }
+            ("question", "") => return Err(Problem::usage("the answer is empty")),
+            ("question", _) => Answer::Text(text.into()),
+            (_, "allow") => Answer::Allow,
+            (_, "deny") => Answer::Deny,
+            _ => return Err(Problem::usage("the answer must be `allow` or `deny`")),
+        };
+        if Some(&item.id) == item.run.as_ref() {
+            let command = match answer {
+                Answer::Allow if item.kind == name_of(Decision::Ship) => Command::Ship,
+                Answer::Allow => Command::Approve,
+                _ => Command::Reject { note: None },
+            };
+            self.command(&item.id, CommandRequest::plain(caller, command)).await?;
+        } else {
+            self.deliver(&item.id, answer).await?;
+        }
+        Ok(item)
+    }
+
+    /// The agent that a call comes from: through an agent's credential, or from within a connected agent's processes.
+    pub(crate) fn agent_behind(&self, caller: &Caller) -> Result<Option<String>> {
+        Ok(caller.agent.clone().or(self.session_above(caller.pid)?.map(|watch| watch.agent)))
+    }
+
+    /// For the operation log.
+    pub(crate) fn actor(&self, caller: &Caller) -> Result<&'static str> {
+        Ok(if self.agent_behind(caller)?.is_some() { "agent" } else { "person" })
+    }
+
+    pub fn require_person(&self, caller: &Caller) -> Result<()> {
+        let refusal = |agent| {
+            Problem::refused(format!("only a person can decide this, and the request comes from the agent {agent}"))
+        };
+        self.agent_behind(caller)?
+            .map_or(Ok(()), |agent| Err(refusal(agent).hint("Ask your user to look at `ostler inbox`.")))
+    }
+}

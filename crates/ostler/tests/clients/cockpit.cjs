@@ -1,0 +1,79 @@
+// With SCREENSHOTS set to a folder, this also saves each page at two widths.
+
+const assert = require("node:assert/strict");
+const { execSync } = require("node:child_process");
+const { chromium } = require("playwright-core");
+
+const [url, story, agent] = process.argv.slice(2);
+
+(async () => {
+  const browser = await chromium.launch({ executablePath: execSync("command -v chromium").toString().trim() });
+  const page = await browser.newPage();
+  const complaints = [];
+  page.setDefaultTimeout(45_000);
+  page.on("pageerror", (error) => complaints.push(error.message));
+  page.on("console", (message) => message.type() === "error" && complaints.push(message.text()));
+  page.on("request", (request) => assert.equal(new URL(request.url()).origin, new URL(url).origin));
+  page.on("dialog", (dialog) => (dialog.type() === "confirm" ? dialog.accept() : complaints.push(dialog.message())));
+
+  const press = (name) => page.getByRole("button", { name, exact: true }).click();
+  const see = (text) =>
+    page.getByText(text).first().waitFor().catch(async () => assert.fail(`no "${text}" in: ${await page.innerText("body")}\n${complaints}`));
+  const look = async (name, text) => {
+    await see(text);
+    for (const [width, colorScheme] of [[375, "dark"], [1440, "light"]]) {
+      await page.setViewportSize({ width, height: 800 });
+      await page.emulateMedia({ colorScheme });
+      assert.equal(await page.evaluate("document.documentElement.scrollWidth"), width, `${name} is too wide`);
+      if (process.env.SCREENSHOTS) await page.screenshot({ path: `${process.env.SCREENSHOTS}/${name}-${width}.png`, fullPage: true });
+    }
+  };
+  const visit = async (link, text) => {
+    await page.getByRole("navigation").getByRole("link", { name: link }).click();
+    await look(link.toLowerCase().replace(" ", "-"), text);
+  };
+
+  await page.goto(url);
+  if (story === "run") {
+    await look("empty", "No agent is at work yet");
+    await visit("New run", "Land it once");
+    await page.getByLabel("Task").fill("Fix the discount, which is ten times too large");
+    await page.getByLabel("Ask me").selectOption("tests");
+    await page.getByText("More").click();
+    await page.getByLabel("A command as the agent").fill(agent);
+    await press("Start");
+    await look("tests", "The tests that will judge");
+    const tests = page.getByLabel("tests/run.sh");
+    await tests.fill(`${await tests.inputValue()}# Edited by a person\n`);
+    await press("Approve the tests");
+    await see("Verified, and not landed");
+    await see("+# Edited by a person");
+    await page.locator(".file", { hasText: "/ 100" }).locator(".added button").first().click();
+    await page.keyboard.type("Say why");
+    await look("run", "Verdict: verified");
+    await press("Send to the agent");
+    await see("+# Percent means of a hundred");
+    await see("Verified, and not landed");
+    await press("Land");
+    await see("Landed as");
+    await visit("trajectory", "Only failures");
+    await page.getByLabel("Text").fill("no such words");
+    await press("Filter");
+    await see("No event matches");
+    await visit("lineage", "revises");
+    await visit("evidence", "What was signed");
+    assert.deepEqual(await page.locator(".figure").allTextContents(), ["Yes", "Yes", "Yes"]);
+    await visit("Spend", "By day");
+    await visit("Log", "Undo");
+    await press("Undo");
+    await see("rolled back");
+  } else {
+    await visit("Board", "Upgrade the build scripts");
+    await visit("Queue", "Verified, and not landed");
+    await visit("Inbox", "<img src=x onerror=alert(1)>");
+    await press("Allow");
+    await see("Nothing needs you");
+  }
+  assert.deepEqual(complaints, []);
+  await browser.close();
+})();

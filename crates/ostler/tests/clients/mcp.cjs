@@ -1,0 +1,34 @@
+const assert = require("node:assert/strict");
+const { execSync } = require("node:child_process");
+const { Client } = require("@modelcontextprotocol/sdk/client/index.js");
+const { StdioClientTransport } = require("@modelcontextprotocol/sdk/client/stdio.js");
+
+(async () => {
+  const client = new Client({ name: "test", version: "1" });
+  await client.connect(new StdioClientTransport({ command: process.env.OSTLER, args: ["mcp"], env: process.env }));
+  const call = async (name, input, fails = false) => {
+    const result = await client.callTool({ name, arguments: input });
+    assert.equal(Boolean(result.isError), fails, JSON.stringify(result));
+    return result.structuredContent;
+  };
+  const names = (await client.listTools()).tools.map((tool) => tool.name);
+  assert(names.includes("land") && !names.includes("approve"));
+
+  const { id: run } = await call("start_run", { task: "Fix the discount", agent_command: process.argv[2], quick: true });
+  assert.equal((await call("wait_for_run", { run })).verdict.outcome, "verified");
+  assert.match((await call("approve", { run }, true)).message, /only a person/);
+  assert.match((await call("read_diff", { run })).result, /\/ 100/);
+  const { landed } = await call("land", { run });
+  assert.equal((await call("read_evidence", { revision: landed })).run, run);
+  assert.equal((await call("verify_record", { target: run })).ok, true);
+  assert.equal((await call("read_intent", { run })).result, "Fix the discount");
+  assert.equal((await call("read_history", { verb: "landed" })).result[0].run, run);
+
+  const { path, branch } = await call("open_workspace", {});
+  execSync("echo 'Own work' >own.txt && git add . && git commit -qm 'Add own work'", { cwd: path });
+  const proposal = { run: (await call("open_proposal", { revision: branch })).id };
+  await call("wait_for_run", proposal);
+  await call("review_proposal", { ...proposal, approves: true, note: "Mine is fine" }, true);
+  assert((await call("land", proposal)).landed);
+  await client.close();
+})();
