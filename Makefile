@@ -25,7 +25,7 @@ lint:
 	"$(TOOLS)/venv/bin/ruff" check --no-cache $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/ruff" format --no-cache --check $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/mypy" --strict --cache-dir "$(TOOLS)/mypy" $$(git ls-files '*.py' ':!*/tests/*')
-	"$(TOOLS)/node/node_modules/.bin/eslint" --config "$(TOOLS)/node/eslint.config.mjs" $(SCRIPTS) crates/ostler/tests/clients
+	"$(TOOLS)/node/node_modules/.bin/eslint" --config "$(TOOLS)/node/eslint.config.mjs" $(SCRIPTS) crates/ostler/tests/clients scripts/*.cjs
 	"$(TOOLS)/node/node_modules/.bin/tsc" --noEmit --strict --allowJs --checkJs --module nodenext --skipLibCheck \
 		--types node --typeRoots "$(TOOLS)/node/node_modules/@types" $(SCRIPTS)
 
@@ -34,6 +34,7 @@ bench:
 	cargo build --locked --release --package ostler
 	"$(TOOLS)/venv/bin/python" scripts/bench.py target/release/ostler
 	"$(TOOLS)/venv/bin/python" -B scripts/bench_record.py target/release/ostler
+	NODE_PATH="$(TOOLS)/node/node_modules" "$(TOOLS)/venv/bin/python" -B scripts/bench_attention.py target/release/ostler
 
 soak:
 	@scripts/install-tools test

@@ -65,16 +65,7 @@ pub fn read(payload: &Value) -> Option<Report<'_>> {
 
 fn of_hook(payload: &Value) -> Signal {
     let (tool, input) = (text(&payload["tool_name"]), &payload["tool_input"]);
-    // All of the input is shown, unless one field says it all.
-    let step = || {
-        format!(
-            "{tool}: {}",
-            ["command", "file_path", "url"]
-                .iter()
-                .find_map(|key| input[key].as_str())
-                .map_or_else(|| input.to_string(), Into::into)
-        )
-    };
+    let step = || described(tool, input);
     let words = |keys: &[&str], otherwise: &str| {
         keys.iter()
             .find_map(|key| payload[key].as_str())
@@ -98,7 +89,7 @@ fn of_hook(payload: &Value) -> Signal {
             }
             "elicitation_dialog" => Signal::Waiting(Level::Input, words(&["message"], "It has a question")),
             // All that follows an interrupt.
-            "idle_prompt" => Signal::Idle,
+            "idle_prompt" => Signal::Interrupted,
             _ => Signal::Present,
         },
         "PostModelRequest" if payload["status"] == "failed" => {
@@ -114,6 +105,17 @@ fn of_hook(payload: &Value) -> Signal {
         }
         _ => Signal::Present,
     }
+}
+
+/// A tool call's subject, and then every other field that bears on what it does.
+fn described(tool: &str, input: &Value) -> String {
+    let subject = ["command", "file_path", "url"].into_iter().find(|name| input[name].is_string()).unwrap_or_default();
+    let is_aside = |name: &str| name == subject || subject == "command" && ["description", "timeout"].contains(&name);
+    let mut fields: Vec<_> = input.as_object().into_iter().flatten().filter(|(name, _)| !is_aside(name)).collect();
+    fields.sort_by_key(|(name, _)| *name);
+    let shown = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+    let first = format!("{tool}: {}", if input.is_object() { text(&input[subject]).into() } else { shown(input) });
+    fields.into_iter().fold(first, |all, (name, value)| format!("{all}\n{name}: {}", shown(value)))
 }
 
 fn words_in(error: &Value) -> Option<&str> {
@@ -133,9 +135,9 @@ fn of_opencode(kind: &str, body: &Value) -> Signal {
             Signal::Prompted(text(&body["part"]["text"]).into())
         }
         ("session.status", "retry") => Signal::Warned(text(&body["status"]["message"]).into()),
-        ("session.status", "idle")
-        | ("session.idle" | "session.execution.succeeded" | "session.execution.interrupted", _) => Signal::Idle,
-        ("session.error", _) if body["error"]["name"] == "MessageAbortedError" => Signal::Idle,
+        ("session.status", "idle") | ("session.idle" | "session.execution.succeeded", _) => Signal::Idle,
+        ("session.execution.interrupted", _) => Signal::Interrupted,
+        ("session.error", _) if body["error"]["name"] == "MessageAbortedError" => Signal::Interrupted,
         ("session.error" | "session.execution.failed", _) => {
             Signal::Failed(words_in(body).unwrap_or("It failed").into())
         }

@@ -76,6 +76,8 @@ pub enum Signal {
     Failed(String),
     /// It has stopped working, and does not say how that went.
     Idle,
+    /// A person has stopped it.
+    Interrupted,
     /// It says that it is ending. With words: if that is in mid-turn, it has failed.
     Ended(Option<String>),
     Died,
@@ -104,6 +106,8 @@ pub struct Watch {
     /// While it lives: its process, and when that started.
     pub process: Option<(u32, u64)>,
     pub is_recorded: bool,
+    /// The agent's own transcript, and its length when this turn began.
+    pub transcript: Option<(String, u64)>,
     /// What wants a person, apart from `asks`.
     pub standing: Option<Attention>,
 }
@@ -150,7 +154,8 @@ impl Watch {
                 self.settle(now, State::Done, &words, at(Level::Unread, &words))
             }
             Signal::Idle if is_at_work => self.settle(now, State::Done, "", at(Level::Unread, "It has finished")),
-            Signal::Warned(_) | Signal::Finished(_) | Signal::Idle => {}
+            Signal::Interrupted if is_at_work => self.settle(now, State::Idle, "Interrupted", None),
+            Signal::Warned(_) | Signal::Finished(_) | Signal::Idle | Signal::Interrupted => {}
             Signal::Failed(words) => self.fail(now, &words),
             Signal::Ended(_) | Signal::Died => {
                 let warned = self
@@ -192,6 +197,14 @@ impl Watch {
             );
         }
         self.rank();
+    }
+
+    /// Follows the run that reverts this one.
+    pub fn follow_revert(&mut self, now: Millis, revert: &Run) {
+        if matches!(revert.landing, Landing::Landed(_) | Landing::RolledBack) {
+            self.settle(now, State::Done, if revert.landing == Landing::RolledBack { LANDED } else { UNDONE }, None);
+            self.rank();
+        }
     }
 
     /// A linked run has taken its place.
@@ -249,6 +262,7 @@ impl Standing {
             (Some(Decision::Tests), ..) => {
                 (State::Blocked, Some(Level::Input), "Approve these tests as the judge of the task?".into())
             }
+            (Some(Decision::Ship), ..) => (State::Blocked, Some(Level::Input), "Ship this verified change?".into()),
             (Some(_), ..) => (State::Blocked, Some(Level::Input), detail()),
             (_, Phase::Failed, _) if run.reason.is_some_and(Reason::is_failure) => {
                 (State::Failed, Some(Level::Error), detail())
@@ -268,7 +282,7 @@ impl Standing {
                 (State::Done, Some(Level::Input), format!("Not landed: {}", problems.join("; ")))
             }
             (_, Phase::Done, Landing::Landed(_)) => (State::Done, Some(Level::Unread), LANDED.into()),
-            (_, Phase::Done, Landing::RolledBack) => (State::Done, None, "Undone".into()),
+            (_, Phase::Done, Landing::RolledBack) => (State::Done, None, UNDONE.into()),
             (_, Phase::Done, Landing::NotAsked) => (State::Done, Some(Level::Unread), VERIFIED.into()),
             (_, phase, _) => match &run.waiting {
                 Some(waiting) => (State::Idle, Some(Level::Warning), waiting.detail.clone()),
@@ -282,8 +296,9 @@ impl Standing {
 }
 
 const SENT_BACK: &str = "Sent back to the agent";
-/// The reasons of a run that has landed, of one in the land queue, and of one that could join it.
+/// The reasons of a verified run.
 pub const LANDED: &str = "Landed";
+pub const UNDONE: &str = "Undone";
 pub const LANDING: &str = "Landing";
 pub const VERIFIED: &str = "Verified";
 

@@ -70,6 +70,8 @@ pub struct Engine {
     flushing: Mutex<()>,
     queues: land::Queues,
     asks: attention::Asks,
+    /// For each connected agent that is at work, by its row of the board.
+    turn_secrets: Mutex<HashMap<String, ostler_record::Redactor>>,
     changed: tokio::sync::watch::Sender<u64>,
     shared: Arc<ostler_verify::Shared>,
     admission: admission::Admission,
@@ -85,7 +87,8 @@ pub struct Engine {
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
     pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed) = Default::default();
+        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed, turn_secrets) =
+            Default::default();
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
         let store = Store::open(&home)?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
@@ -97,6 +100,7 @@ impl Engine {
             flushing,
             queues,
             asks,
+            turn_secrets,
             changed,
             shared,
             admission,
@@ -107,7 +111,7 @@ impl Engine {
         });
         engine.lapse_old_asks()?;
         engine.reconcile().await?;
-        tokio::spawn(engine.clone().notice_deaths());
+        tokio::spawn(engine.clone().notice_silences());
         tokio::spawn(engine.clone().send_alerts());
         tokio::spawn(engine.clone().keep_house());
         Ok(engine)

@@ -117,9 +117,11 @@ impl Engine {
             return Err(Problem::refused("the task holds a secret, and `on_secret` is \"refuse\""));
         }
         let caps = config::tighten(config.caps().with(request.caps), project.limits)?;
-        // An agent's credential can lower the user's cap, and never raise it.
-        let caps =
-            Caps { usd: if caller.agent.is_some() { caps.usd.min(config.caps().usd) } else { caps.usd }, ..caps };
+        // An agent can lower the user's cap, and never raise it.
+        let caps = Caps {
+            usd: if self.agent_behind(caller)?.is_some() { caps.usd.min(config.caps().usd) } else { caps.usd },
+            ..caps
+        };
         let start = match request.include_dirty && !uncommitted.is_empty() {
             true => verifier.mirror.import_working_tree(&site.repo, &base, &site.identity).await?,
             false => base.clone(),

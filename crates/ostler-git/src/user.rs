@@ -201,14 +201,13 @@ impl UserRepo {
         self.git().args(["worktree", "add", "-q", "-b", branch]).args([path]).args([commit]).run().await
     }
 
-    /// Keeps a file's present changes out of commits, or stops doing so. False if git does not track the file.
+    /// Keeps a file's present changes out of commits, or stops doing so. False if it is untracked, or was so already.
     pub async fn hide_changes(&self, path: &str, hides: bool) -> Result<bool> {
-        let flag = if hides { "--skip-worktree" } else { "--no-skip-worktree" };
-        Ok(self.git().args(["update-index", flag, "--", path]).output().await?.status.success())
-    }
-
-    pub async fn tracks(&self, path: &Path) -> Result<bool> {
-        Ok(!self.git().args(["ls-files", "--"]).args([path]).line().await?.is_empty())
+        let (before, flag) = if hides { ("H ", "--skip-worktree") } else { ("S ", "--no-skip-worktree") };
+        if !self.git().args(["ls-files", "-t", "--", path]).line().await?.starts_with(before) {
+            return Ok(false);
+        }
+        self.git().args(["update-index", flag, "--", path]).run().await.map(|()| true)
     }
 
     /// Copies in the objects of `commit` that `base` lacks.

@@ -7,7 +7,7 @@ use ostler_core::attention::Watch;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
 use ostler_core::supervisor::Command;
-use ostler_engine::attention::InboxItem;
+use ostler_engine::attention::{InboxItem, items_of};
 use ostler_engine::record::Extent;
 use ostler_engine::{
     AgentRequest, Caller, CheckRequest, CommandRequest, CostReport, Cursor, DryRun, Engine, Filter, OwnWorkspace,
@@ -167,8 +167,18 @@ operations! { engine, caller;
     /// Mark a row of the board as read. An open decision stays.
     Decides dismiss(id: String) -> () { engine.dismiss(&id, &caller)? }
     /// Approve a run's tests or its verified change, or accept its findings.
-    Decides approve(run: String, /** Edited tests, by path. These become the frozen ones */ #[serde(default)] tests: TestFiles) -> RunView {
+    Decides approve(
+        run: String,
+        /// The id of the inbox item that this answers. If that is no longer open, nothing is approved
+        item: Option<String>,
+        /// Edited tests, by path. These become the frozen ones
+        #[serde(default)] tests: TestFiles,
+    ) -> RunView {
         let id = engine.resolve(Some(&run), &caller).await?;
+        let open = items_of(&engine.watch(&id)?.unwrap_or_default());
+        if item.is_some_and(|item| open.iter().all(|open| open.id != item)) {
+            return Err(Problem::refused("the run has moved on since, so nothing was approved"));
+        }
         engine.command(&id, CommandRequest { edited_tests: tests, ..CommandRequest::plain(caller, Command::Approve) }).await?
     }
     /// Turn down a run's tests or its result. With a note, it goes back to the agent.

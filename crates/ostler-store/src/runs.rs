@@ -61,7 +61,13 @@ impl Store {
             }
             step.charges.iter().try_for_each(|charge| charges::append(db, &order.id, at, charge))?;
             operations::append(db, Some(&order.id), actor, at, &step.events)?;
-            moves_board.then(|| watches::change(db, &order.id, at, |watch| watch.follow(at, run))).transpose().map(drop)
+            if moves_board {
+                watches::change(db, &order.id, at, |watch| watch.follow(at, run))?;
+                if let Some(original) = &order.reverts {
+                    watches::change(db, original, at, |watch| watch.follow_revert(at, run))?;
+                }
+            }
+            Ok(())
         })
     }
 

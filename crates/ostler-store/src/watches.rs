@@ -3,9 +3,13 @@
 use ostler_core::Millis;
 use ostler_core::attention::{Level, Watch};
 use ostler_core::supervisor::Event;
+use ostler_core::text::first_line;
 use rusqlite::{OptionalExtension, params};
 
 use crate::{Result, Store, Writing, operations};
+
+/// The log is kept for good, and alerts leave the machine.
+const REASON_CHARS_MAX: usize = 300;
 
 /// Which rows to list.
 #[derive(Debug, Clone, Copy)]
@@ -46,7 +50,8 @@ pub(crate) fn change(db: &Writing<'_>, id: &str, at: Millis, change: impl FnOnce
     db.prepare_cached("REPLACE INTO watches VALUES (?, ?, ?, ?, ?, ?)")?.execute(values)?;
     let is_alert = watch.alerts > before.alerts;
     if is_alert || watch.run.is_none() && watch.state != before.state {
-        let (state, reason, title) = (watch.state, watch.reason.clone(), watch.title.clone());
+        let (state, reason, title) =
+            (watch.state, first_line(&watch.reason, REASON_CHARS_MAX).unwrap_or_default(), watch.title.clone());
         let event = match level.filter(|_| is_alert) {
             Some(level) => Event::Alert { id: id.into(), agent: watch.agent.clone(), title, level, reason },
             None => Event::Attention { id: id.into(), state, reason },

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ostler_core::attention::{Level, Signal, Watch};
+use ostler_core::attention::{Level, Signal, State, Watch};
 use ostler_core::run::{WaitCause, Waiting};
 use ostler_core::supervisor::{Event, Input};
 use ostler_sandbox::{read_untrusted, write_within};
@@ -41,9 +41,14 @@ enum Stage {
     Lapsed,
 }
 
-/// By their ids, each with its row of the board. They do not outlive the daemon, since their askers' connections do not.
+/// They do not outlive the daemon, since their askers' connections do not.
 #[derive(Default)]
-pub(crate) struct Asks(Mutex<HashMap<String, (String, watch::Sender<Stage>)>>);
+pub(crate) struct Asks {
+    /// By their ids, each with its row of the board.
+    open: Mutex<HashMap<String, (String, watch::Sender<Stage>)>>,
+    /// Held from opening a request until its row has it, so that nothing takes it for settled meanwhile.
+    pub(super) turn: Mutex<()>,
+}
 
 /// How an agent in a sandbox asks: it writes this as `REQUEST`, finds the answer in `ANSWER`, and removes both.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -71,20 +76,23 @@ impl Drop for Lapse<'_> {
 impl Engine {
     pub(super) fn open_ask(&self, row: &str) -> String {
         let id = format!("q{}", crate::random_name(6));
-        lock(&self.asks.0).insert(id.clone(), (row.into(), watch::Sender::new(Stage::Open)));
+        lock(&self.asks.open).insert(id.clone(), (row.into(), watch::Sender::new(Stage::Open)));
         id
     }
 
     /// Ends the requests of a row that its agent's own events have settled.
     pub(super) fn close_settled(&self, watch: &Watch) {
+        let has_gone = matches!(watch.state, State::Failed | State::Exited);
         let is_settled = |id: &String, row: &String| *row == watch.id && watch.asks.iter().all(|ask| ask.id != *id);
-        for (_, (_, stage)) in lock(&self.asks.0).extract_if(|id, (row, _)| is_settled(id, row)) {
-            stage.send_modify(|stage| *stage = if *stage == Stage::Open { Stage::Lapsed } else { Stage::Delivered });
+        for (_, (_, stage)) in lock(&self.asks.open).extract_if(|id, (row, _)| is_settled(id, row)) {
+            stage.send_modify(|stage| {
+                *stage = if *stage == Stage::Open || has_gone { Stage::Lapsed } else { Stage::Delivered }
+            });
         }
     }
 
     fn close_ask(&self, id: &str, end: Stage) -> Result<()> {
-        let Some((row, stage)) = lock(&self.asks.0).remove(id) else { return Ok(()) };
+        let Some((row, stage)) = lock(&self.asks.open).remove(id) else { return Ok(()) };
         let signalled = self.signal(
             &row,
             if end == Stage::Delivered { Signal::Delivered(id.into()) } else { Signal::Lapsed(id.into()) },
@@ -95,7 +103,7 @@ impl Engine {
 
     /// For the asker. `None` if none comes in time.
     pub async fn await_answer(&self, id: &str, wait: Duration) -> Option<Answer> {
-        let (lapse, mut stages) = (Lapse(self, id), lock(&self.asks.0).get(id)?.1.subscribe());
+        let (lapse, mut stages) = (Lapse(self, id), lock(&self.asks.open).get(id)?.1.subscribe());
         let stage = timeout(wait, stages.wait_for(|stage| *stage != Stage::Open)).await.ok()?.ok()?.clone();
         let Stage::Answered(answer) = stage else { return None };
         std::mem::forget(lapse);
@@ -105,13 +113,13 @@ impl Engine {
     /// The asker has the answer.
     pub fn confirm(&self, id: &str) -> Result<()> {
         let is_answered =
-            lock(&self.asks.0).get(id).is_some_and(|(_, stage)| matches!(*stage.borrow(), Stage::Answered(_)));
+            lock(&self.asks.open).get(id).is_some_and(|(_, stage)| matches!(*stage.borrow(), Stage::Answered(_)));
         if is_answered { self.close_ask(id, Stage::Delivered) } else { Ok(()) }
     }
 
     pub(super) async fn deliver(&self, id: &str, answer: Answer) -> Result<()> {
         let stale = || Problem::refused(format!("{id} has been answered already, or has timed out"));
-        let stage = lock(&self.asks.0).get(id).ok_or_else(stale)?.1.clone();
+        let stage = lock(&self.asks.open).get(id).ok_or_else(stale)?.1.clone();
         let (mut stages, said) = (
             stage.subscribe(),
             if let Answer::Text(_) = answer { "text".into() } else { ostler_core::name_of(&answer) },

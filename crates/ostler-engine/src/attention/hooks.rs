@@ -1,10 +1,5 @@
 //! Sessions that people start themselves, known from their agents' hooks.
 
-use std::io::{Read, Seek, SeekFrom};
-use std::sync::Arc;
-use std::time::Duration;
-
-use ostler_agents::{Outcome, Transcript};
 use ostler_core::attention::{Signal, State, Watch};
 use ostler_core::{text, trailers};
 use ostler_store::Watches;
@@ -12,14 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::asks::PROMPT_BYTES_MAX;
+use super::silences::length_of;
 use super::{ITEMS_MAX, processes};
 use crate::config::Config;
 use crate::secrets::Secrets;
 use crate::{Caller, Engine, Result, now};
-
-const DEATHS_SOUGHT_EVERY: Duration = Duration::from_secs(1);
-/// Holds a transcript's last few lines.
-const TRANSCRIPT_TAIL_BYTES: i64 = 256 << 10;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct HookRequest {
@@ -57,9 +49,14 @@ impl Engine {
         }
         let (id, mut reply, mut secrets) =
             (format!("{agent}-{}", &ostler_git::digest(report.session)[..8]), HookReply::default(), Secrets::default());
-        secrets.gather(&caller.environment, &[&caller.directory]);
+        let top = caller.directory.ancestors().position(|folder| folder.join(".git").exists()).unwrap_or(0);
+        secrets.gather(&caller.environment, &caller.directory.ancestors().take(top + 1).collect::<Vec<_>>());
         let redactor = secrets.redactor();
+        if matches!(report.signal, Signal::Prompted(_)) {
+            crate::lock(&self.turn_secrets).insert(id.clone(), redactor.clone());
+        }
         let clean = |words: &mut String| *words = bounded(&text::plain(&redactor.redact(words)));
+        let _turn = crate::lock(&self.asks.turn);
         match &mut report.signal {
             Signal::Asked { id: ask, key, prompt, .. } => {
                 (*ask, *key) = (self.open_ask(&id), ostler_git::digest(redactor.redact(key)));
@@ -73,8 +70,7 @@ impl Engine {
             }
             Signal::Prompted(prompt) => *prompt = text::first_line(&redactor.redact(prompt), 200).unwrap_or_default(),
             Signal::Ended(Some(words)) => {
-                *words = report.transcript.and_then(|file| failure_in(&agent, file)).unwrap_or(words.clone());
-                clean(words);
+                *words = self.watch(&id)?.and_then(|watch| self.failure_in_turn(&watch)).unwrap_or(words.clone())
             }
             Signal::Waiting(_, words) | Signal::Warned(words) | Signal::Finished(words) | Signal::Failed(words) => {
                 clean(words)
@@ -91,6 +87,9 @@ impl Engine {
                 (caller.directory.display().to_string(), if watch.since == 0 { now() } else { watch.since });
             reply.record = report.transcript.filter(|_| !watch.is_recorded && process.is_some()).map(Into::into);
             watch.is_recorded |= reply.record.is_some();
+            if let (Signal::Prompted(_), Some(file)) = (&report.signal, report.transcript) {
+                watch.transcript = Some((file.into(), length_of(file)));
+            }
             watch.apply(now(), report.signal);
         })?;
         self.close_settled(&watch);
@@ -102,9 +101,10 @@ impl Engine {
     pub(super) fn session_above(&self, pid: Option<u32>) -> Result<Option<Watch>> {
         let mut live = self.store.watches(Watches::Live, ITEMS_MAX)?;
         let lineage: Vec<_> = pid.filter(|_| !live.is_empty()).into_iter().flat_map(processes::lineage).collect();
-        // An agent runs commands only while it is at work.
+        // Between turns, a command in an agent's terminal is the person's own.
         live.retain(|watch| {
-            watch.state == State::Working && watch.process.is_some_and(|process| lineage.contains(&process))
+            matches!(watch.state, State::Working | State::Blocked)
+                && watch.process.is_some_and(|process| lineage.contains(&process))
         });
         Ok(live.into_iter().max_by_key(|watch| watch.since))
     }
@@ -133,36 +133,4 @@ impl Engine {
         let mut asks = live.iter().flat_map(|watch| watch.asks.iter().map(move |ask| (&watch.id, &ask.id)));
         asks.try_for_each(|(row, ask)| self.signal(row, Signal::Lapsed(ask.clone())).map(drop))
     }
-
-    /// Runs for as long as the daemon does, and sleeps while no session is alive.
-    pub(crate) async fn notice_deaths(self: Arc<Self>) {
-        let mut changes = self.changes();
-        loop {
-            let live = self.store.watches(Watches::Live, u32::MAX).unwrap_or_default();
-            let is_dead = |watch: &&Watch| {
-                watch.process.is_some_and(|process| processes::lineage(process.0).next() != Some(process))
-            };
-            live.iter()
-                .filter(is_dead)
-                .flat_map(|watch| self.signal(&watch.id, Signal::Died))
-                .for_each(|watch| self.close_settled(&watch));
-            if live.is_empty() {
-                let _ = changes.changed().await;
-            }
-            tokio::time::sleep(DEATHS_SOUGHT_EVERY).await;
-        }
-    }
-}
-
-/// Some agents tell no hook of an API failure.
-fn failure_in(agent: &str, file: &str) -> Option<String> {
-    let (agent, mut file, mut bytes) =
-        (ostler_agents::find(agent)?, ostler_sandbox::open_untrusted(file.as_ref()).ok()?, Vec::new());
-    let _ = file.seek(SeekFrom::End(-TRANSCRIPT_TAIL_BYTES));
-    file.take(TRANSCRIPT_TAIL_BYTES as u64).read_to_end(&mut bytes).ok()?;
-    let mut transcript = Transcript::default();
-    String::from_utf8_lossy(&bytes)
-        .lines()
-        .for_each(|line| transcript.read(line, |value, transcript| agent.read_stored(value, transcript)));
-    if let Outcome::Failed(words) = transcript.final_outcome() { Some(words) } else { None }
 }

@@ -4,6 +4,7 @@ mod alerts;
 mod asks;
 mod hooks;
 mod processes;
+mod silences;
 
 use std::sync::Arc;
 
@@ -66,17 +67,20 @@ pub fn items_of(watch: &Watch) -> Vec<InboxItem> {
             true,
         )
     });
-    let standing =
-        watch.attention.iter().filter(|attention| watch.asks.is_empty() && attention.level >= Level::Input).map(
-            |attention| {
-                let otherwise = match (attention.level, &watch.run) {
-                    (Level::Error, _) => "error",
-                    (_, Some(_)) => "not_landed",
-                    (_, None) => "terminal",
-                };
-                item(&watch.id, &watch.decision.map_or(otherwise.into(), name_of), attention, watch.decision.is_some())
-            },
-        );
+    let standing = watch
+        .attention
+        .iter()
+        .filter(|attention| watch.asks.is_empty() && attention.level >= Level::Input)
+        .map(|attention| {
+            let otherwise = match (attention.level, &watch.run) {
+                (Level::Error, _) => "error",
+                (_, Some(_)) => "not_landed",
+                (_, None) => "terminal",
+            };
+            // Each decision has its own id, so that a repeated answer cannot fall on the run's next one.
+            let id = if watch.decision.is_some() { format!("{}-{}", watch.id, watch.alerts) } else { watch.id.clone() };
+            item(&id, &watch.decision.map_or(otherwise.into(), name_of), attention, watch.decision.is_some())
+        });
     asked.chain(standing).collect()
 }
 
@@ -147,7 +151,9 @@ impl Engine {
     /// Marks a row as read. That never clears an open decision.
     pub fn dismiss(&self, id: &str, caller: &Caller) -> Result<()> {
         self.require_person(caller)?;
-        let watch = self.watch(id)?.ok_or_else(|| Problem::usage(format!("nothing on the board has the id `{id}`")))?;
+        let watch = self.watch(id)?.ok_or_else(|| {
+            Problem::usage(format!("`{id}` is no row of the board. A request is answered, not dismissed"))
+        })?;
         if watch.state == State::Blocked {
             return Err(Problem::refused(format!("{id} still waits for you, so it stays in the inbox")));
         }
@@ -178,13 +184,13 @@ impl Engine {
             (_, "deny") => Answer::Deny,
             _ => return Err(Problem::usage("the answer must be `allow` or `deny`")),
         };
-        if Some(&item.id) == item.run.as_ref() {
+        if let Some(run) = item.run.as_ref().filter(|run| item.id.starts_with(&format!("{run}-"))) {
             let command = match answer {
                 Answer::Allow if item.kind == name_of(Decision::Ship) => Command::Ship,
                 Answer::Allow => Command::Approve,
                 _ => Command::Reject { note: None },
             };
-            self.command(&item.id, CommandRequest::plain(caller, command)).await?;
+            self.command(run, CommandRequest::plain(caller, command)).await?;
         } else {
             self.deliver(&item.id, answer).await?;
         }
@@ -193,7 +199,8 @@ impl Engine {
 
     /// The agent that a call comes from: through an agent's credential, or from within a connected agent's processes.
     pub(crate) fn agent_behind(&self, caller: &Caller) -> Result<Option<String>> {
-        Ok(caller.agent.clone().or(self.session_above(caller.pid)?.map(|watch| watch.agent)))
+        let is_agent = |watch: &Watch| watch.process.is_some_and(|(pid, _)| processes::is_named(pid, &watch.agent));
+        Ok(caller.agent.clone().or(self.session_above(caller.pid)?.filter(is_agent).map(|watch| watch.agent)))
     }
 
     /// For the operation log.

@@ -23,6 +23,14 @@ pub(super) fn lineage(pid: u32) -> impl Iterator<Item = (u32, u64)> {
         .map(|(pid, process)| (pid, process.started))
 }
 
+/// Tells an agent from a person's shell or script that has called its hook.
+pub(super) fn is_named(pid: u32, name: &str) -> bool {
+    let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    // The program, or the script that an interpreter runs.
+    let words = arguments.split(|byte| *byte == 0).filter(|word| !word.starts_with(b"-")).take(2);
+    words.flat_map(|word| word.split(|byte| b"/.- ".contains(byte)).rev().take(4)).any(|part| part == name.as_bytes())
+}
+
 /// The program that started this one, past any shell that it used for that.
 pub fn agent_process() -> Option<(u32, u64)> {
     let is_go_between = |pid: u32| {

@@ -75,9 +75,10 @@ impl Engine {
         if request.caps != CapChanges::default() {
             self.require_person(&request.caller)?;
         }
+        let asker = if self.agent_behind(&request.caller)?.is_some() { "Another agent" } else { "A person" };
         driver.meet_to_land(request.caller)?;
         let mut corrections = Vec::from_iter(
-            request.note.filter(|note| !note.trim().is_empty()).map(|note| format!("A person asks: {note}")),
+            request.note.filter(|note| !note.trim().is_empty()).map(|note| format!("{asker} asks: {note}")),
         );
         let failing = run.verdict.as_ref().filter(|verdict| verdict.outcome != Outcome::Verified);
         corrections.extend(failing.into_iter().flat_map(|verdict| run.corrections_for(verdict)));

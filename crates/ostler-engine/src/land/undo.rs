@@ -169,7 +169,8 @@ impl Engine {
         let (base_branch, reverts) = (order.base_branch.clone(), Some(order.id.clone()));
         let order = Order { title, base_branch, base: tip.into(), land: request.land, reverts, ..Order::default() };
         // The person has asked for the tests as they were before, so those judge it.
-        let oracle = Some(Oracle { commit: head.clone(), files, summary: String::new(), approved_by_person: true });
+        let oracle =
+            Some(Oracle { commit: head.clone(), files, summary: String::new(), approved_by_person: actor == "person" });
         let (mut revert, is_first) = (context.proposal(order, head), self.store.run_created_by(&once)?.is_none());
         revert.oracle = oracle;
         let view =

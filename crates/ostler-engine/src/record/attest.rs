@@ -217,7 +217,10 @@ fn head_of(session: ostler_record::Session) -> SessionHead {
 
 fn approvals(run: &Run, verdict: &Verdict, person: &str) -> Vec<Approval> {
     let given = [
-        ("tests", run.oracle.as_ref().is_some_and(|oracle| oracle.approved_by_person)),
+        (
+            if run.order.reverts.is_some() { "undo" } else { "tests" },
+            run.oracle.as_ref().is_some_and(|oracle| oracle.approved_by_person),
+        ),
         ("exceptions", run.exception.is_some()),
         ("ship", run.order.tier == Tier::Ship),
     ];

@@ -72,8 +72,13 @@ impl Visitor {
         match async { make(frame()?).await?.render().map_err(Problem::internal) }.await {
             Ok(html) => Html(html).into_response(),
             Err(problem) => {
+                let status = if problem.kind == ostler_engine::ProblemKind::Usage {
+                    StatusCode::NOT_FOUND
+                } else {
+                    StatusCode::CONFLICT
+                };
                 let page = ProblemPage { frame: frame().unwrap_or_else(|_| bare()), problem };
-                (StatusCode::CONFLICT, Html(page.render().unwrap_or_default())).into_response()
+                (status, Html(page.render().unwrap_or_default())).into_response()
             }
         }
     }

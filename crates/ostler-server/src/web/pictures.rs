@@ -37,7 +37,7 @@ pub(super) struct Node {
     pub link: String,
 }
 
-pub(super) fn nodes(run: &RunView, sessions: &[SessionView]) -> Vec<Node> {
+pub(super) fn nodes(run: &RunView, sessions: &[SessionView], is_undone: bool) -> Vec<Node> {
     let node = |is_branch, tone, label: String, detail: &str, link| Node {
         is_branch,
         tone,
@@ -85,10 +85,14 @@ pub(super) fn nodes(run: &RunView, sessions: &[SessionView]) -> Vec<Node> {
             format!("runs/{}/evidence", run.id),
         )
     }));
-    nodes.extend(
-        run.rolled_back.then(|| {
-            node(false, "blocked", "Undone".into(), "The branch was wound back", format!("log?run={}", run.id))
-        }),
-    );
+    nodes.extend(is_undone.then(|| {
+        node(
+            false,
+            "blocked",
+            "Undone".into(),
+            if run.rolled_back { "The branch was wound back" } else { "Its revert has landed" },
+            format!("log?run={}", run.id),
+        )
+    }));
     nodes
 }

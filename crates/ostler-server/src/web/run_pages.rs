@@ -5,9 +5,10 @@ use axum::extract::{Path, Query};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Router};
+use ostler_core::attention::{UNDONE, Watch};
 use ostler_core::lifecycle::Phase;
-use ostler_core::name_of;
 use ostler_core::run::Decision;
+use ostler_engine::attention::{InboxItem, items_of};
 use ostler_engine::record::{Evidence, Extent, SessionView, Verification};
 use ostler_engine::{LogEntry, Problem, Result, RunView, TestFiles};
 use serde::Deserialize;
@@ -47,7 +48,8 @@ pub(super) fn routes() -> Router {
 struct Overview {
     frame: Frame,
     run: RunView,
-    state: String,
+    watch: Watch,
+    items: Vec<InboxItem>,
     steps: Vec<(&'static str, &'static str)>,
     task: String,
     diff: Result<Diff>,
@@ -55,6 +57,10 @@ struct Overview {
 }
 
 impl Overview {
+    fn decision_id(&self) -> &str {
+        self.items.first().map_or("none", |item| &item.id)
+    }
+
     fn is_landable(&self) -> bool {
         self.run.phase == Phase::Done
             && self.run.settled
@@ -91,8 +97,8 @@ async fn overview(Extension(visitor): Extension<Visitor>, Path((_, id)): Named) 
         let asks_about_tests = run.decision.as_ref().is_some_and(|question| question.kind == Decision::Tests);
         let tests = if asks_about_tests { engine.proposed_tests(&id).await? } else { TestFiles::default() };
         let diff = engine.diff(&id, false).await.map(|patch| Diff::of(&String::from_utf8_lossy(&patch)));
-        let state = name_of(engine.watch(&id)?.unwrap_or_default().state);
-        Ok(Overview { frame, run, state, steps, task: cut(engine.task(&id)?), diff, tests })
+        let watch = engine.watch(&id)?.unwrap_or_default();
+        Ok(Overview { frame, run, items: items_of(&watch), watch, steps, task: cut(engine.task(&id)?), diff, tests })
     };
     visitor.page("overview", make).await
 }
@@ -184,9 +190,11 @@ async fn lineage(Extension(visitor): Extension<Visitor>, Path((_, id)): Named) -
         let first = linked(&run, |run| &run.follows).last().unwrap_or(run.clone());
         let mut nodes = Vec::new();
         for run in linked(&first, |run| &run.followed_by) {
+            let is_undone = engine.watch(&run.id)?.is_some_and(|watch| watch.reason == UNDONE);
             nodes.extend(pictures::nodes(
                 &run,
                 &run.sessions.iter().map(|id| archive.session(id)).collect::<Result<Vec<_>>>()?,
+                is_undone,
             ));
         }
         Ok(Lineage { frame, run, nodes })

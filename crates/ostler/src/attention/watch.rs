@@ -2,6 +2,7 @@
 
 use std::io::IsTerminal;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use console::{Term, style, truncate_str};
 use ostler_core::attention::Watch;
@@ -17,6 +18,7 @@ use crate::client::Client;
 use crate::output::{Output, write_out};
 use crate::render;
 
+const SETTLE: Duration = Duration::from_millis(600);
 const KEYS: &str = "↑↓ choose   a allow or approve   d deny   r reply   o open   x dismiss   q quit";
 
 /// Holds the terminal, and gives it back as it was.
@@ -48,6 +50,8 @@ struct Board {
     /// The id of a question, and what has been typed for it.
     reply: Option<(String, String)>,
     notice: String,
+    /// When the request under the cursor was last replaced, other than by a key.
+    replaced: Option<Instant>,
 }
 
 pub(super) async fn watch(client: &mut Client, output: Output) -> Result<()> {
@@ -62,7 +66,13 @@ pub(super) async fn watch(client: &mut Client, output: Output) -> Result<()> {
     loop {
         let route = format!("/v1/board/{seen}");
         tokio::select! {
-            latest = client.get(&route) => (seen, board.rows) = latest?,
+            latest = client.get(&route) => {
+                let shown = board.item().map(|item| item.id);
+                (seen, board.rows) = latest?;
+                if shown.is_some() && shown != board.item().map(|item| item.id) {
+                    board.replaced = Some(Instant::now());
+                }
+            }
             read = stdin.read(&mut typed) => if !board.press(client, &String::from_utf8_lossy(&typed[..read?])).await { return Ok(()) },
             _ = terminate.recv() => return Ok(()),
         }
@@ -102,6 +112,9 @@ impl Board {
             }
             ("j" | "\x1b[B", _) => self.chosen = self.rows.get(place + 1).or(self.row()).map(|row| row.id.clone()),
             ("k" | "\x1b[A", _) => self.chosen = self.rows.get(place.saturating_sub(1)).map(|row| row.id.clone()),
+            ("a" | "d", _) if self.replaced.is_some_and(|at| at.elapsed() < SETTLE) => {
+                self.notice = "The request has just changed. Look again.".into()
+            }
             ("r" | "a" | "d", _) if is_question => self.reply = id.map(|id| (id, String::new())),
             ("a" | "d", _) => {
                 call = id.map(|id| ("answer", json!({"id": id, "answer": if keys == "a" { "allow" } else { "deny" }})))
@@ -149,7 +162,7 @@ impl Board {
         let mut detail: Vec<_> = prompt.lines().flat_map(wrap).collect();
         if detail.len() > height / 2 {
             detail.truncate(height / 2 - 1);
-            detail.push(style("… there is more. `o` shows all of it.").yellow().to_string());
+            detail.push(style("… there is more, which `o` opens.").yellow().to_string());
         }
         let room = height - detail.len() - 3;
         let rows = self.rows.iter().enumerate().skip((place + 1).saturating_sub(room)).take(room);

@@ -3,7 +3,7 @@
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use toml_edit::{DocumentMut, Item, Table};
+use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
@@ -11,7 +11,7 @@ pub enum Entry {
     Key(Vec<String>, Value),
     /// In JSON, one element of the list at this path.
     Element(Vec<String>, Value),
-    /// In TOML, the table `mcp_servers.ostler`.
+    /// In TOML, keys of the table `mcp_servers.ostler`.
     McpTable(String),
     /// In a script, after its `#!` line.
     FirstLine(String),
@@ -31,7 +31,7 @@ impl Entry {
                 self.in_object(&root.object_value_or_create().ok_or("it is not a JSON object")?, path, present)?;
                 root.to_string()
             }
-            Self::McpTable(table) => in_toml(text, present.then_some(table))?,
+            Self::McpTable(table) => in_toml(text, table, present)?,
             Self::FirstLine(line) | Self::LastLine(line) if !present => text.replacen(&format!("{line}\n"), "", 1),
             Self::FirstLine(line) => {
                 let (first, rest) =
@@ -48,13 +48,14 @@ impl Entry {
         Ok(format!("{mark}{edited}"))
     }
 
-    fn in_object(&self, object: &CstObject, path: &[String], present: bool) -> Result<(), String> {
+    /// Says whether the entry was there.
+    fn in_object(&self, object: &CstObject, path: &[String], present: bool) -> Result<bool, String> {
         let (name, found) = (&path[0], object.get(&path[0]));
         let misshapen = || format!("`{name}` is not of the kind that the agent expects");
         if found.is_none() && !present {
-            return Ok(());
+            return Ok(false);
         }
-        let is_spent = match (self, &path[1..]) {
+        let (was_there, is_empty) = match (self, &path[1..]) {
             (Self::Key(_, value), []) => {
                 let is_ours = found
                     .as_ref()
@@ -64,25 +65,26 @@ impl Entry {
                     Some(false) if present => return Err(format!("it already has an entry `{name}`")),
                     Some(_) => {}
                 }
-                is_ours == Some(true)
+                (is_ours == Some(true), true)
             }
             (Self::Element(_, value), []) => {
                 let list = object.array_value_or_create(name).ok_or_else(misshapen)?;
-                match list.elements().into_iter().find(|node| node.to_serde_value().as_ref() == Some(value)) {
+                let ours = list.elements().into_iter().find(|node| node.to_serde_value().as_ref() == Some(value));
+                let was_there = ours.is_some();
+                match ours {
                     None if present => drop(list.append(input(value))),
                     Some(node) if !present => node.remove(),
                     _ => {}
                 }
-                list.elements().is_empty()
+                (was_there, list.elements().is_empty())
             }
             (_, rest) => {
                 let inner = object.object_value_or_create(name).ok_or_else(misshapen)?;
-                self.in_object(&inner, rest, present)?;
-                inner.properties().is_empty()
+                (self.in_object(&inner, rest, present)?, inner.properties().is_empty())
             }
         };
-        found.filter(|_| is_spent && !present).into_iter().for_each(|found| found.remove());
-        Ok(())
+        found.filter(|_| was_there && is_empty && !present).into_iter().for_each(|found| found.remove());
+        Ok(was_there)
     }
 }
 
@@ -99,22 +101,26 @@ fn input(value: &Value) -> CstInputValue {
     }
 }
 
-fn in_toml(text: &str, table: Option<&String>) -> Edited {
+fn in_toml(text: &str, keys: &str, present: bool) -> Edited {
+    fn within<'t>(table: &'t mut dyn TableLike, name: &str) -> Result<&'t mut dyn TableLike, String> {
+        let mut unnamed = Table::new();
+        unnamed.set_implicit(true);
+        table.entry(name).or_insert(Item::Table(unnamed)).as_table_like_mut().ok_or(format!("`{name}` is not a table"))
+    }
     let parse = |text: &str| text.parse::<DocumentMut>().map_err(|error| error.to_string());
-    let (mut document, mut unnamed) = (parse(text)?, Table::new());
-    unnamed.set_implicit(true);
-    let servers = document
-        .entry("mcp_servers")
-        .or_insert(Item::Table(unnamed))
-        .as_table_like_mut()
-        .ok_or("`mcp_servers` is not a table")?;
-    let before = match table {
-        Some(table) => servers.insert("ostler", Item::Table(parse(table)?.into_table())),
-        None => servers.remove("ostler").and(None),
-    };
+    let mut document = parse(text)?;
+    let servers = within(document.as_table_mut(), "mcp_servers")?;
+    let ours = within(servers, "ostler")?;
+    for (name, value) in parse(keys)?.iter() {
+        if !present {
+            ours.remove(name);
+        } else if ours.insert(name, value.clone()).is_some() {
+            return Err("it already has an entry `ostler`".into());
+        }
+    }
+    if ours.is_empty() {
+        servers.remove("ostler");
+    }
     let edited = document.to_string();
-    before.map_or(
-        Ok(if text.contains("\r\n") { edited.replace("\r\n", "\n").replace('\n', "\r\n") } else { edited }),
-        |_| Err("it already has an entry `ostler`".into()),
-    )
+    Ok(if text.contains("\r\n") { edited.replace("\r\n", "\n").replace('\n', "\r\n") } else { edited })
 }

@@ -35,6 +35,27 @@ struct Ledger {
     agents: Vec<(PathBuf, String)>,
     files: BTreeMap<PathBuf, Touched>,
     folders: Vec<PathBuf>,
+    /// The tracked files whose changes git was told to skip.
+    hidden: Vec<PathBuf>,
+    /// Where the repository was when this was written.
+    top: PathBuf,
+}
+
+impl Ledger {
+    /// Follows a repository that has been moved or copied.
+    fn at(self, top: &Path) -> Self {
+        let moved = |path: &PathBuf| {
+            path.strip_prefix(&self.top)
+                .map_or(path.clone(), |rest| top.components().chain(rest.components()).collect())
+        };
+        Self {
+            agents: self.agents.iter().map(|(worktree, agent)| (moved(worktree), agent.clone())).collect(),
+            folders: self.folders.iter().map(moved).collect(),
+            hidden: self.hidden.iter().map(moved).collect(),
+            files: self.files.into_iter().map(|(file, touched)| (moved(&file), touched)).collect(),
+            top: top.into(),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,7 +100,8 @@ async fn settle(places: &Places, caller: &Caller, agent: &str, connected: bool) 
     let turn = std::fs::File::open(&repo.git_dir)?;
     turn.lock()?;
     let ledger_file = repo.git_dir.join("ostler-connected.json");
-    let mut ledger: Ledger = read(&ledger_file)?.map_or(Ok(Ledger::default()), |text| serde_json::from_str(&text))?;
+    let ledger: Ledger = read(&ledger_file)?.map_or(Ok(Ledger::default()), |text| serde_json::from_str(&text))?;
+    let mut ledger = ledger.at(repo.git_dir.parent().unwrap_or(&repo.git_dir));
     let this = (repo.worktree.clone(), agent.to_owned());
     ledger.agents.retain(|other| *other != this && other.0.exists());
     ledger.agents.extend(connected.then_some(this));
@@ -98,6 +120,13 @@ async fn settle(places: &Places, caller: &Caller, agent: &str, connected: bool) 
         let apply = |text: String, entries: &[Entry], present| {
             entries.iter().try_fold(text, |text, entry| entry.apply(&text, present)).map_err(unusable)
         };
+        let is_own = program.files(agent).iter().any(|(own, _)| repo.worktree.join(own) == file);
+        if !is_own
+            && !file.starts_with(&repo.git_dir)
+            && ledger.files.get(&file).is_some_and(|touched| touched.entries == entries)
+        {
+            continue;
+        }
         let (now, touched) = (read(&file)?, ledger.files.remove(&file));
         let before = match (touched, now.clone()) {
             (Some(touched), Some(now)) if touched.after == now => touched.before,
@@ -109,7 +138,6 @@ async fn settle(places: &Places, caller: &Caller, agent: &str, connected: bool) 
         } else {
             Some(apply(before.clone().unwrap_or_default(), &entries, true)?)
         };
-        let is_own = program.files(agent).iter().any(|(own, _)| repo.worktree.join(own) == file);
         files.extend(
             (after != now || is_own && connected)
                 .then(|| file.strip_prefix(&repo.worktree).unwrap_or(&file).to_owned()),
@@ -128,14 +156,15 @@ async fn settle(places: &Places, caller: &Caller, agent: &str, connected: bool) 
         if after != now {
             after.map_or_else(|| Ok(std::fs::remove_file(&file)?), |text| write(&file, &text))?;
         }
+        let Some(name) = file.strip_prefix(&repo.worktree).ok().and_then(Path::to_str) else { continue };
         let is_held = ledger.files.contains_key(&file);
-        if let Some(name) = file.strip_prefix(&repo.worktree).ok().and_then(Path::to_str)
-            && repo.hide_changes(name, is_held).await?
-            && is_held
-        {
+        if is_held && !file.starts_with(&repo.git_dir) && repo.hide_changes(name, true).await? {
             notes.push(format!(
                 "Git tracks {name}, and is now told to skip changes to it. Disconnect before you commit or pull one."
             ));
+            ledger.hidden.push(file.clone());
+        } else if !is_held && ledger.hidden.extract_if(.., |hidden| *hidden == file).count() > 0 {
+            repo.hide_changes(name, false).await?;
         }
     }
     ledger.folders.sort_by(|one, other| other.cmp(one));
@@ -165,8 +194,11 @@ async fn wanted(
                     link.display()
                 )));
             }
+            // Git overwrites an excluded file without asking, so none that is the user's is excluded.
+            if ledger.files.get(&file).map_or(!file.exists(), |touched| touched.before.is_none()) {
+                wanted.entry(repo.git_dir.join("info/exclude")).or_default().push(exclusion);
+            }
             wanted.insert(file, entries);
-            wanted.entry(repo.git_dir.join("info/exclude")).or_default().push(exclusion);
         }
     }
     let (hook, line) = (repo.commit_settings().await?.hooks.join("prepare-commit-msg"), program.hook("git", " \"$1\""));
@@ -177,6 +209,7 @@ async fn wanted(
     };
     if !hook.starts_with(repo.git_dir.join("hooks"))
         || hook.is_symlink()
+        || hook.metadata().is_ok_and(|found| found.permissions().mode() & 0o100 == 0)
         || std::fs::read(&hook).is_ok_and(|text| !is_shell(text))
     {
         notes

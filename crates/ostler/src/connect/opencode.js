@@ -96,7 +96,7 @@ export default {
   /** OpenCode 2. @param {any} context */
   async setup(context) {
     const report = reporter(context.location?.directory ?? process.cwd(), ({ id, sessionID }, decision) =>
-      context.permission.reply({ sessionID, requestID: id, decision }));
+      context.permission.reply({ sessionID, requestID: id, decision, ...(decision === "reject" && { message: "A person denied this." }) }));
     (async () => {
       for await (const event of context.event.subscribe()) report(event);
     })().catch(() => {});

@@ -15,11 +15,12 @@ fn age(since: Millis) -> String {
 pub fn inbox(items: &[InboxItem]) -> String {
     let entry = |item: &InboxItem| {
         let (id, kind) = (plain(&item.id), style(item.kind.replace('_', " ")).bold());
+        let run = item.run.as_deref().unwrap_or_default();
         let next = match &*item.kind {
             "question" => format!("ostler answer {id} YOUR ANSWER"),
             "permission" => format!("ostler answer {id} allow|deny"),
             "terminal" => "Answer it in the agent's own terminal.".into(),
-            _ if item.answerable => format!("ostler diff {id}, then ostler answer {id} allow|deny"),
+            _ if item.answerable => format!("ostler diff {run}, then ostler answer {id} allow|deny"),
             _ if !item.can_dismiss => format!("ostler show {id}"),
             _ if item.run.is_some() => format!("ostler show {id}, or ostler dismiss {id}"),
             _ => format!("ostler dismiss {id}"),

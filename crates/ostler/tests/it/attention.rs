@@ -1,6 +1,7 @@
 //! Hooks, the inbox, answers and alerts.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 
 use ostler_testkit::{Ran, eventually};
@@ -27,7 +28,7 @@ pub struct Outsider(Server);
 impl Outsider {
     pub fn start(world: &World) -> Self {
         world.ostler(&["daemon", "start"]).exits(0);
-        Self(Server(world.command("sh").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()))
+        Self(Server(world.command("sh").arg0("claude").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()))
     }
 
     fn process(&mut self) -> &mut Child {
@@ -126,6 +127,7 @@ fn a_connected_agent_cannot_decide_for_a_person() {
     let id = world.quick(FIX, &["--tier", "ship"]).exits(3).id();
     let mut agent = Outsider::start(&world);
     agent.hook("UserPromptSubmit", json!({"prompt": "Go"}));
+    agent.hook("Notification", json!({"notification_type": "permission_prompt"}));
     for command in [format!("answer {id} allow"), format!("ship {id}"), "ui --no-open".into()] {
         assert!(agent.run(&format!("\"$OSTLER\" {command} 2>&1")).contains("only a person can decide"), "{command}");
     }
@@ -183,4 +185,43 @@ fn each_need_gives_one_notification_and_one_signed_webhook_that_is_retried() {
     assert!(receive(200).contains("Overloaded"), "a restart repeats nothing");
     eventually("two notifications", || world.read("../notified").contains("claude (error)").then_some(()));
     assert_eq!(world.read("../notified").lines().count(), 2);
+}
+
+#[test]
+fn a_failure_that_no_hook_reports_is_found_in_this_turn_of_the_transcript() {
+    let world = shop();
+    let failure =
+        |words: &str| json!({"type": "event_msg", "payload": {"type": "task_complete", "error": {"message": words}}});
+    world.write("../rollout", &format!("{}\n", failure("An earlier turn")));
+    let prompt = json!({"hook_event_name": "UserPromptSubmit", "session_id": "s", "transcript_path": world.root.join("rollout")});
+    let mut agent = Outsider::start(&world);
+    agent.run(&format!("echo '{prompt}' | MY_TOKEN=made-up-token-1 \"$OSTLER\" hook codex; sleep 2"));
+    assert_eq!(row(&world)["state"], "working");
+    agent.run(&format!("echo '{}' >>../rollout", failure("Wrong key made-up-token-1")));
+    assert_eq!(next_item(&world).1["prompt"], "Wrong key [redacted]");
+}
+
+#[test]
+fn a_repeated_answer_does_not_fall_on_the_next_decision() {
+    let world = shop();
+    world.run(&staged(&add_test("half", 50, 500), FIX, APPROVE), &["--tier", "ship"]).exits(3);
+    let (id, _) = next_item(&world);
+    world.ostler(&["answer", &id, "allow"]).exits(0);
+    world.ostler(&["wait", "--json"]).has("/reason", "awaiting_ship");
+    world.ostler(&["answer", &id, "allow"]).exits(1);
+}
+
+#[test]
+fn a_request_shows_all_that_it_would_do_and_no_secret() {
+    let world = shop();
+    world.write(".env", "DB_PASSWORD=made-up-password\n");
+    let mut agent = Outsider::start(&world);
+    agent.run("cd tests");
+    agent.begin_hook(
+        "PermissionRequest",
+        json!({"tool_name": "Write", "tool_input": {"file_path": "a", "content": "use made-up-password"}}),
+    );
+    assert_eq!(next_item(&world).1["prompt"], "Write: a\ncontent: use [redacted]");
+    world.ostler(&["daemon", "stop"]);
+    assert_eq!((&*agent.outcome(), world.state_holds("made-up-password")), ("exit 0", false));
 }

@@ -28,7 +28,7 @@ fn files_keep_their_own_entries_and_form_and_are_restored() {
     connect();
     let connected = world.sh(SNAPSHOT);
     connect();
-    assert_eq!((world.sh(SNAPSHOT), world.sh("git add -A; git status --porcelain")), (connected, "".into()));
+    assert_eq!((world.sh(SNAPSHOT), world.sh("git status --porcelain")), (connected, "?? .claude/".into()));
     assert!(
         world
             .read(".mcp.json")
@@ -73,4 +73,15 @@ fn nothing_is_written_past_a_broken_file_or_a_link() {
     assert_eq!(world.sh(SNAPSHOT), before);
     world.ostler(&["connect", "gemini"]).exits(0).says("not Ostler's to change");
     assert_eq!(world.sh("ls -A ../elsewhere"), "");
+}
+
+#[test]
+fn a_moved_repository_is_disconnected_and_the_users_own_flag_stays() {
+    let world = shop();
+    world.commit(&[(".mcp.json", "{\"mcpServers\": {}}")]);
+    world.sh("git update-index --skip-worktree .mcp.json");
+    let before = world.sh(SNAPSHOT);
+    assert!(!world.ostler(&["connect", "claude"]).exits(0).stdout.contains("Git tracks"));
+    world.sh("here=$PWD; mv \"$here\" ../moved; \"$OSTLER\" disconnect claude; mv ../moved \"$here\"");
+    assert_eq!(world.sh(SNAPSHOT), before);
 }

@@ -38,6 +38,12 @@ impl<'a> Terminal<'a> {
     }
 }
 
+impl Drop for Terminal<'_> {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
 #[test]
 fn approvals_are_asked_in_place() {
     let world = shop();
@@ -68,6 +74,7 @@ fn the_board_answers_opens_and_approves() {
     terminal.answer("input: Which colour?", "r");
     terminal.answer("Your answer:", "grün\n");
     terminal.answer("Ship", "o");
+    std::thread::sleep(std::time::Duration::from_millis(700));
     terminal.answer("+grün", "a");
     terminal.answer("Landed", "q");
     assert_eq!((terminal.exit(), &*world.read("colour")), (0, "grün\n"));
