@@ -28,7 +28,8 @@ def copy_run(run: str) -> None:
             names = {"run": run, "copy": f"c{number:05}"}
             for statement in (
                 "runs SELECT NULL, :copy, repo, at_rest, reason, replace(state, :run, :copy) FROM runs WHERE id = :run",
-                "watches SELECT :copy, rank, changed_at, 0, reason, replace(state, :run, :copy) FROM watches WHERE id = :run",
+                "watches SELECT :copy, rank, changed_at, 0, reason, replace(state, :run, :copy)"
+                " FROM watches WHERE id = :run",
                 "charges SELECT changed_at, :copy, 'claude', 'model', 900, 90, 9, 0, 0 FROM watches WHERE id = :run",
             ):
                 db.execute(f"INSERT INTO {statement}", names)
