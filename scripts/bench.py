@@ -63,6 +63,7 @@ def time_runs(folder: Path, size: str, times: int) -> None:
     report(f"first run --quick --land, {size}", median_ms(run, 1))
     report(f"run --quick --land, {size}", median_ms(run, times))
     report("  the same steps in bare git", median_ms(lambda: sh(BARE_GIT, folder), times))
+    run()  # Leaves a signed commit at HEAD.
 
 
 def time_queue(folder: Path, runs: int) -> None:
