@@ -115,7 +115,7 @@ pub struct Watch {
 impl Watch {
     pub fn apply(&mut self, now: Millis, signal: Signal) {
         let at = |level, reason: &str| Some(Attention { level, reason: reason.into(), since: now });
-        let is_at_work = matches!(self.state, State::Working | State::Blocked);
+        let is_at_work = self.is_at_work();
         match signal {
             Signal::Present => {}
             Signal::Prompted(prompt) => {
@@ -179,6 +179,10 @@ impl Watch {
             Signal::Read => self.standing = None,
         }
         self.rank();
+    }
+
+    pub fn is_at_work(&self) -> bool {
+        matches!(self.state, State::Working | State::Blocked)
     }
 
     /// Follows a run to its new state.

@@ -21,6 +21,12 @@ fn is_hidden(c: char) -> bool {
         || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
 }
 
+/// The start of `text`. It says where it cuts, since a person may be about to allow what it describes.
+pub fn head(text: &str, bytes_max: usize) -> String {
+    let (kept, rest) = text.split_at(text.floor_char_boundary(bytes_max));
+    if rest.is_empty() { text.into() } else { format!("{kept}… and {} more bytes", rest.len()) }
+}
+
 /// The first line that holds anything, made plain and cut to `chars_max`.
 pub fn first_line(text: &str, chars_max: usize) -> Option<String> {
     let line =

@@ -31,14 +31,8 @@ pub struct HookReply {
     pub echo: Option<String>,
 }
 
-/// Says so where it cuts, since a person may be about to allow what it describes.
 pub(super) fn bounded(words: &str) -> String {
-    let kept = &words[..words.floor_char_boundary(PROMPT_BYTES_MAX)];
-    if kept.len() == words.len() {
-        words.into()
-    } else {
-        format!("{kept}… and {} more bytes", words.len() - kept.len())
-    }
+    text::head(words, PROMPT_BYTES_MAX)
 }
 
 impl Engine {
@@ -102,10 +96,7 @@ impl Engine {
         let mut live = self.store.watches(Watches::Live, ITEMS_MAX)?;
         let lineage: Vec<_> = pid.filter(|_| !live.is_empty()).into_iter().flat_map(processes::lineage).collect();
         // Between turns, a command in an agent's terminal is the person's own.
-        live.retain(|watch| {
-            matches!(watch.state, State::Working | State::Blocked)
-                && watch.process.is_some_and(|process| lineage.contains(&process))
-        });
+        live.retain(|watch| watch.is_at_work() && watch.process.is_some_and(|process| lineage.contains(&process)));
         Ok(live.into_iter().max_by_key(|watch| watch.since))
     }
 

@@ -117,12 +117,9 @@ impl Engine {
         self.changed.send_modify(|count| *count += 1);
     }
 
-    /// One page of the log, oldest first. With no number, only the latest operation.
-    pub fn operations_after(&self, seq: Option<u64>) -> Result<Vec<Operation>> {
-        Ok(match seq {
-            Some(seq) => self.store.operations_after(seq, None)?,
-            None => self.store.find_operations(&ostler_store::Filter { limit: 1, ..Default::default() })?,
-        })
+    /// One page of the log, oldest first.
+    pub fn operations_after(&self, seq: u64) -> Result<Vec<Operation>> {
+        Ok(self.store.operations_after(seq, None)?)
     }
 
     pub fn history(&self, filter: &ostler_store::Filter) -> Result<Vec<Operation>> {

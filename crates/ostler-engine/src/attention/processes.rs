@@ -16,6 +16,10 @@ fn look_up(pid: u32) -> Option<Process> {
     (fields[0] != "Z").then_some(process)
 }
 
+fn command_line(pid: u32) -> Vec<u8> {
+    std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()
+}
+
 /// `pid` and its ancestors, each with its start, which tells it from a later process of that number.
 pub(super) fn lineage(pid: u32) -> impl Iterator<Item = (u32, u64)> {
     let found = |pid| Some((pid, look_up(pid)?));
@@ -25,7 +29,7 @@ pub(super) fn lineage(pid: u32) -> impl Iterator<Item = (u32, u64)> {
 
 /// Tells an agent from a person's shell or script that has called its hook.
 pub(super) fn is_named(pid: u32, name: &str) -> bool {
-    let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let arguments = command_line(pid);
     // The program, or the script that an interpreter runs.
     let words = arguments.split(|byte| *byte == 0).filter(|word| !word.starts_with(b"-")).take(2);
     words.flat_map(|word| word.split(|byte| b"/.- ".contains(byte)).rev().take(4)).any(|part| part == name.as_bytes())
@@ -34,7 +38,7 @@ pub(super) fn is_named(pid: u32, name: &str) -> bool {
 /// The program that started this one, past any shell that it used for that.
 pub fn agent_process() -> Option<(u32, u64)> {
     let is_go_between = |pid: u32| {
-        let arguments = std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        let arguments = command_line(pid);
         let has_command = arguments
             .split(|byte| *byte == 0)
             .skip(1)

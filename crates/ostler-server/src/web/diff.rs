@@ -1,6 +1,6 @@
 //! A patch as files and numbered lines, to be shown and commented on.
 
-use ostler_core::text::visible;
+use ostler_core::text::{head, visible};
 
 /// A browser crawls beyond this.
 const LINES_MAX: usize = 4000;
@@ -52,9 +52,7 @@ impl Diff {
                 (_, None) if ["index ", "--- ", "+++ "].iter().any(|start| line.starts_with(start)) => continue,
                 _ => ("about", 0),
             };
-            let (shown, cut) = line.split_at(line.floor_char_boundary(LINE_BYTES_MAX));
-            let text = visible(shown)
-                + &if cut.is_empty() { String::new() } else { format!("… and {} more bytes", cut.len()) };
+            let text = visible(&head(line, LINE_BYTES_MAX));
             if let Some(file) = diff.files.last_mut() {
                 file.lines.push(Line { kind, number, text });
             }

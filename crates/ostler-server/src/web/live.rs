@@ -6,6 +6,7 @@ use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
+use ostler_engine::Filter;
 use serde::Deserialize;
 
 use super::Visitor;
@@ -18,7 +19,7 @@ pub(super) struct Start {
 
 impl Visitor {
     pub(super) fn latest(&self) -> ostler_engine::Result<u64> {
-        Ok(self.engine.operations_after(None)?.pop().map_or(0, |operation| operation.seq))
+        Ok(self.engine.history(&Filter { limit: 1, ..Filter::default() })?.pop().map_or(0, |operation| operation.seq))
     }
 }
 
@@ -35,7 +36,7 @@ pub(super) async fn events(
             if waits {
                 changes.changed().await.ok()?;
             }
-            let operations = engine.operations_after(Some(after)).ok()?;
+            let operations = engine.operations_after(after).ok()?;
             let mut events: Vec<_> = operations
                 .iter()
                 .map(|operation| Event::default().id(operation.seq.to_string()).json_data(operation))

@@ -8,6 +8,7 @@ use axum::{Extension, Router};
 use ostler_core::attention::{UNDONE, Watch};
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::Decision;
+use ostler_core::text::head;
 use ostler_engine::attention::{InboxItem, items_of};
 use ostler_engine::record::{Evidence, Extent, SessionView, Verification};
 use ostler_engine::{LogEntry, Problem, Result, RunView, TestFiles};
@@ -98,14 +99,18 @@ async fn overview(Extension(visitor): Extension<Visitor>, Path((_, id)): Named) 
         let tests = if asks_about_tests { engine.proposed_tests(&id).await? } else { TestFiles::default() };
         let diff = engine.diff(&id, false).await.map(|patch| Diff::of(&String::from_utf8_lossy(&patch)));
         let watch = engine.watch(&id)?.unwrap_or_default();
-        Ok(Overview { frame, run, items: items_of(&watch), watch, steps, task: cut(engine.task(&id)?), diff, tests })
+        Ok(Overview {
+            frame,
+            run,
+            items: items_of(&watch),
+            watch,
+            steps,
+            task: head(&engine.task(&id)?, ENTRY_BYTES_MAX),
+            diff,
+            tests,
+        })
     };
     visitor.page("overview", make).await
-}
-
-fn cut(text: String) -> String {
-    let (kept, rest) = text.split_at(text.floor_char_boundary(ENTRY_BYTES_MAX));
-    if rest.is_empty() { text } else { format!("{kept}… and {} more bytes", rest.len()) }
 }
 
 #[derive(Default, Deserialize)]
@@ -162,7 +167,7 @@ async fn trajectory(
             })?;
             let entry = |(number, event)| {
                 let entry = LogEntry::of(&session.session, event, number <= session.not_retained);
-                (number, LogEntry { text: cut(entry.text), ..entry })
+                (number, LogEntry { text: head(&entry.text, ENTRY_BYTES_MAX), ..entry })
             };
             (entries, next) = (found.0.into_iter().map(entry).collect(), found.1);
         }
