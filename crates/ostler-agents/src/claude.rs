@@ -22,6 +22,10 @@ impl Agent for Claude {
         &[Provider::Anthropic]
     }
 
+    fn efforts(&self) -> &'static [&'static str] {
+        &["low", "medium", "high", "xhigh", "max"]
+    }
+
     fn launch(&self, setting: &Setting<'_>) -> Launch {
         // The repository's settings could redirect the model URL, so only the user's are read. That also drops its
         // CLAUDE.md, which the added directory brings back.
@@ -29,6 +33,7 @@ impl Agent for Claude {
                      --setting-sources user --strict-mcp-config";
         let mut argv = setting.command(words, "--model");
         argv.push(format!("--add-dir={}", setting.workspace.display()));
+        argv.extend(setting.effort.map(|effort| format!("--effort={effort}")));
         argv.extend(setting.resume.map(|session| format!("--resume={session}")));
         let switches = [
             "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD",

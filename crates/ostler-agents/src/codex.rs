@@ -22,6 +22,10 @@ impl Agent for Codex {
         &[Provider::OpenAi]
     }
 
+    fn efforts(&self) -> &'static [&'static str] {
+        &["minimal", "low", "medium", "high", "xhigh"]
+    }
+
     fn launch(&self, setting: &Setting<'_>) -> Launch {
         // A login shell would replace the user's PATH with the system's.
         let mut config = String::from(
@@ -33,6 +37,7 @@ analytics = { enabled = false }
 features = { plugins = false, apps = false }
 "#,
         );
+        config.extend(setting.effort.map(|effort| format!("model_reasoning_effort = {}\n", json!(effort))));
         if let Some(url) = setting.base_url(Provider::OpenAi) {
             let (url, key) = (json!(url), Provider::OpenAi.key_variable());
             config += "model_provider = \"ostler\"\n";

@@ -30,6 +30,11 @@ pub trait Agent: Sync {
     fn install_command(&self) -> &'static str;
     /// It needs a key for one of these.
     fn providers(&self) -> &'static [Provider];
+    /// The levels of reasoning effort that it can be set to.
+    fn efforts(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The prompt travels on standard input.
     fn launch(&self, setting: &Setting<'_>) -> Launch;
     /// Reads one JSON line of its output. False if the line is of an unknown kind.
@@ -82,6 +87,7 @@ pub fn find(name: &str) -> Option<&'static dyn Agent> {
 /// What an agent finds in its sandbox.
 pub struct Setting<'a> {
     pub model: Option<&'a str>,
+    pub effort: Option<&'a str>,
     /// The agent's own id for a session, in this same home, that the prompt continues.
     pub resume: Option<&'a str>,
     pub workspace: &'a Path,

@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::group::{Field, Kind, Progress, Stop};
 use crate::lifecycle::Phase;
 use crate::run::{Decision, Landing, Reason, Run};
 use crate::{Millis, name_of};
@@ -203,6 +204,35 @@ impl Watch {
         self.rank();
     }
 
+    /// Follows a bake-off or a swarm. What one of its runs needs is on that run's own row.
+    pub fn follow_group(&mut self, now: Millis, field: Field<'_>) {
+        let (group, (progress, reason)) = (field.group, field.progress());
+        let (state, level, decision) = match progress {
+            Progress::Working => (State::Working, None, None),
+            Progress::AwaitingApproval => (State::Blocked, Some(Level::Input), Some(Decision::Lanes)),
+            Progress::AwaitingPick => (State::Blocked, Some(Level::Input), Some(Decision::Pick)),
+            Progress::Paused if matches!(group.stop, Some(Stop::Stuck(_))) => {
+                (State::Blocked, Some(Level::Error), None)
+            }
+            Progress::Paused => (State::Idle, None, None),
+            Progress::Done => (State::Done, Some(Level::Unread), None),
+            Progress::Failed => (State::Failed, Some(Level::Error), None),
+            Progress::Abandoned => (State::Exited, None, None),
+        };
+        self.agent = if matches!(group.kind, Kind::Bakeoff(_)) { "bake-off" } else { "swarm" }.into();
+        (self.title, self.folder) = (group.title.clone(), group.repo.trim_end_matches("/.git").into());
+        if (state, &reason) != (self.state, &self.reason) {
+            (self.decision, self.alerts) = (decision, self.alerts + u32::from(level >= Some(Level::Input)));
+            self.settle(
+                now,
+                state,
+                &reason,
+                level.map(|level| Attention { level, reason: reason.clone(), since: now }),
+            );
+            self.rank();
+        }
+    }
+
     /// Follows the run that reverts this one.
     pub fn follow_revert(&mut self, now: Millis, revert: &Run) {
         if matches!(revert.landing, Landing::Landed(_) | Landing::RolledBack) {
@@ -266,12 +296,16 @@ impl Standing {
             (Some(Decision::Tests), ..) => {
                 (State::Blocked, Some(Level::Input), "Approve these tests as the judge of the task?".into())
             }
+            (Some(Decision::Plan), ..) => (State::Blocked, Some(Level::Input), "Authorise this plan?".into()),
             (Some(Decision::Ship), ..) => (State::Blocked, Some(Level::Input), "Ship this verified change?".into()),
             (Some(_), ..) => (State::Blocked, Some(Level::Input), detail()),
             (_, Phase::Failed, _) if run.reason.is_some_and(Reason::is_failure) => {
                 (State::Failed, Some(Level::Error), detail())
             }
             (_, Phase::Failed, _) => (State::Exited, None, detail()),
+            (_, Phase::NeedsHuman, _) if run.reason == Some(Reason::Step) => {
+                (State::Blocked, Some(Level::Input), detail())
+            }
             (_, Phase::NeedsHuman, _) => (State::Blocked, Some(Level::Error), detail()),
             (_, Phase::Halted, _) => (State::Idle, None, detail()),
             (_, Phase::NoChange, _) => (State::Done, Some(Level::Unread), "The agent changed nothing".into()),

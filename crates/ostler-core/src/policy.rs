@@ -121,7 +121,8 @@ impl Policy {
             ));
         }
         let wanted = self.approvals.max(self.requires(Requirement::Approvals).into()) as usize;
-        if approvers.len() < wanted {
+        // A swarm is approved as a whole, on its way to the base.
+        if approvers.len() < wanted && !run.is_lane() {
             let has_lapsed = run.approvals.iter().any(|approval| Some(&approval.patch) != verdict.patch.as_ref());
             let lapsed = if has_lapsed { "; an earlier one lapsed when the patch changed" } else { "" };
             let problem = format!("it has {} of {}{lapsed}", approvers.len(), text::count(wanted, "approval"));

@@ -4,11 +4,14 @@ use ostler_protocol::{Repo, Resume, ReviewFinding, WireCaps, WireTier, WorkItem,
 use serde::{Deserialize, Serialize};
 
 use crate::Millis;
+use crate::governed::Governance;
+use crate::group::Membership;
 use crate::lifecycle::Phase;
+use crate::mark::SignedMark;
 use crate::money::{MicroUsd, Spend};
 use crate::proposal::{Approval, Placed, Pull};
 use crate::supervisor::Link;
-use crate::verdict::{Exception, Verdict};
+use crate::verdict::{Exception, Outcome, Verdict};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -17,6 +20,7 @@ pub enum Tier {
     Auto,
     Tests,
     Ship,
+    Governed,
 }
 
 impl Tier {
@@ -29,7 +33,7 @@ impl Tier {
         match self {
             Self::Auto => WireTier::T1,
             Self::Tests => WireTier::T2,
-            Self::Ship => WireTier::T3,
+            Self::Ship | Self::Governed => WireTier::T3,
         }
     }
 }
@@ -92,6 +96,16 @@ pub enum Reason {
     ChecksUnrunnable,
     MergeConflict,
     AwaitingShip,
+    /// A stepped run is between two stages.
+    Step,
+    /// No sound plan has come of the planner's tries.
+    PlanBlocked,
+    /// The plan that a person gave cannot be used.
+    PlanRefused,
+    ToolchainChanged,
+    NotAccepted,
+    /// Another candidate won the bake-off.
+    Outrun,
     PublishFailed,
     Halted,
     Abandoned,
@@ -126,7 +140,16 @@ impl Reason {
 
     /// Whether something went wrong, as opposed to a person's choice or a gate.
     pub fn is_failure(self) -> bool {
-        !matches!(self, Self::Halted | Self::Abandoned | Self::Rejected | Self::AwaitingShip | Self::Steered)
+        !matches!(
+            self,
+            Self::Halted
+                | Self::Abandoned
+                | Self::Rejected
+                | Self::AwaitingShip
+                | Self::Steered
+                | Self::Step
+                | Self::Outrun
+        )
     }
 }
 
@@ -159,6 +182,7 @@ pub struct Order {
     pub started_by: Option<String>,
     /// The run that it undoes.
     pub reverts: Option<String>,
+    pub group: Option<Membership>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -179,12 +203,14 @@ pub struct Save {
 }
 
 /// The tests that the spec stage wrote.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Oracle {
     pub commit: String,
     pub files: Vec<String>,
     pub summary: String,
     pub approved_by_person: bool,
+    /// What this run had spent, and how long it had taken, when they were written.
+    pub effort: (Spend, Millis),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -227,8 +253,13 @@ pub enum Decision {
     /// Whether to start although the base's checks could not.
     Start,
     Tests,
+    Plan,
     Exception,
     Ship,
+    /// Whether a swarm starts the lanes that an agent wrote.
+    Lanes,
+    /// Which candidate wins a bake-off.
+    Pick,
 }
 
 /// A wait that ends by itself. It uses up neither time nor an attempt.
@@ -298,6 +329,8 @@ pub struct Run {
     pub approvals: Vec<Approval>,
     /// Set once a pull request is wanted.
     pub pull: Option<Pull>,
+    pub governance: Option<Box<Governance>>,
+    pub marks: Vec<SignedMark>,
     pub(crate) link: Link,
 }
 
@@ -338,6 +371,8 @@ impl Run {
             placed: None,
             approvals: Vec::new(),
             pull: None,
+            governance: None,
+            marks: Vec::new(),
             link: Link::Idle,
         }
     }
@@ -368,7 +403,8 @@ impl Run {
         };
         Self {
             work: Save { head: self.work.head.clone(), ..Save::default() },
-            oracle: self.oracle.clone(),
+            oracle: self.oracle.clone().map(|oracle| Oracle { effort: Default::default(), ..oracle }),
+            governance: last.governance.as_ref().map(|governance| governance.handed_on(last.attempts).into()),
             oracle_frozen: true,
             starts_regardless: self.starts_regardless,
             steering: self.steering.clone(),
@@ -402,6 +438,38 @@ impl Run {
     /// The id of what was asked for.
     pub fn intent(&self) -> &str {
         self.order.intent.as_ref().unwrap_or(&self.order.id)
+    }
+
+    /// Whether it is a swarm's lane, which lands on the swarm's own branch.
+    pub fn is_lane(&self) -> bool {
+        self.order
+            .group
+            .as_ref()
+            .is_some_and(|place| self.order.base_branch == crate::group::Swarm::branch(&place.group))
+    }
+
+    pub fn is_member(&self, name: &str) -> bool {
+        self.order.group.as_ref().is_some_and(|place| place.member == name)
+    }
+
+    /// Whether its agent gave a verified change. `None` while that is open, or where it was stopped unjudged.
+    pub fn has_delivered(&self) -> Option<bool> {
+        let is_own_task = self.order.follows.is_none()
+            && self.order.proposed_by.is_none()
+            && !self.is_member(crate::group::SPLITTING);
+        let is_faulted = self
+            .verdict
+            .as_ref()
+            .is_some_and(|verdict| matches!(verdict.outcome, Outcome::Rejected | Outcome::Tampered));
+        match (self.phase, self.reason) {
+            _ if !is_own_task || !self.has_stopped() && self.phase != Phase::Done => None,
+            (Phase::Done, _) => Some(true),
+            (Phase::NoChange, _) | (_, Some(Reason::AgentFailed | Reason::AttemptsExhausted | Reason::Rejected)) => {
+                Some(false)
+            }
+            (_, Some(Reason::UsdCap | Reason::TokenCap | Reason::TimeCap | Reason::Stalled)) => Some(false),
+            _ => is_faulted.then_some(false),
+        }
     }
 
     pub fn merge_message(&self) -> String {
@@ -456,13 +524,14 @@ impl Run {
     pub fn decision(&self) -> Option<Decision> {
         match (self.phase, self.reason) {
             _ if self.is_stopping() => None,
+            (Phase::AwaitingOracleApproval, _) if self.governance.is_some() => Some(Decision::Plan),
             (Phase::AwaitingOracleApproval, _) => Some(Decision::Tests),
             (Phase::NeedsHuman, Some(Reason::AwaitingShip | Reason::PublishFailed)) => Some(Decision::Ship),
             (Phase::NeedsHuman, Some(Reason::ChecksUnrunnable)) => {
                 let verdict = self.verdict.as_ref().filter(|verdict| verdict.head == verdict.base)?;
                 verdict.findings.iter().all(|finding| finding.subject != "setup").then_some(Decision::Start)
             }
-            (Phase::NeedsHuman, Some(Reason::Tampering | Reason::AttemptsExhausted)) => {
+            (Phase::NeedsHuman, Some(Reason::Tampering | Reason::AttemptsExhausted)) if self.governance.is_none() => {
                 let verdict = self.verdict.as_ref().filter(|verdict| verdict.head == self.work.head)?;
                 verdict.exception().map(|_| Decision::Exception)
             }

@@ -63,6 +63,13 @@ pub fn some_of(names: &[impl AsRef<str>], shown_max: usize) -> String {
     }
 }
 
+/// Whether a name that a user or an agent chose is fit for a table, a command line and a link.
+pub fn is_name(text: &str) -> bool {
+    (1..=64).contains(&text.len())
+        && text.starts_with(char::is_alphanumeric)
+        && text.chars().all(|c| c.is_alphanumeric() || matches!(c, '-' | '_' | '.'))
+}
+
 pub fn short_sha(sha: &str) -> &str {
     sha.get(..8).unwrap_or(sha)
 }

@@ -81,6 +81,8 @@ pub enum FindingKind {
     HoldoutFailed,
     Secret,
     OutOfScope,
+    /// The tests are not exactly those of the plan.
+    Unplanned,
     /// A test fails in its frozen form.
     TestChanged,
     /// A test that ran before is now missing, skipped or expected to fail.

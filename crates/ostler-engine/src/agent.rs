@@ -18,12 +18,34 @@ pub struct AgentRequest {
     pub name: Option<String>,
     pub command: Option<String>,
     pub model: Option<String>,
+    pub effort: Option<String>,
+}
+
+impl AgentRequest {
+    /// `NAME` or `NAME:MODEL`.
+    pub fn named(text: &str) -> Self {
+        let (name, model) = text.split_once(':').map_or((text, None), |(name, model)| (name, Some(model.into())));
+        Self { name: Some(name.into()), model, ..Self::default() }
+    }
+
+    /// With what it leaves out taken from `other`. One agent's model is no use to another.
+    pub(crate) fn or(self, other: Self) -> Self {
+        let is_named = |request: &Self| request.name.is_some() || request.command.is_some();
+        match (is_named(&self), is_named(&other)) {
+            (true, true) if (&self.name, &self.command) != (&other.name, &other.command) => self,
+            (is_named, _) => {
+                let (name, command) = if is_named { (self.name, self.command) } else { (other.name, other.command) };
+                Self { name, command, model: self.model.or(other.model), effort: self.effort.or(other.effort) }
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct AgentChoice {
     pub name: String,
     pub model: Option<String>,
+    pub effort: Option<String>,
     pub kind: AgentKind,
 }
 
@@ -53,7 +75,26 @@ impl AgentChoice {
     /// For a person's own change.
     pub fn none() -> Self {
         let script = "echo 'This change has no agent. Name one with `resume --agent`.' >&2; exit 1";
-        Self { name: "none".into(), model: None, kind: AgentKind::Command(script.into()) }
+        Self { name: "none".into(), model: None, effort: None, kind: AgentKind::Command(script.into()) }
+    }
+
+    /// With the model and the effort that `request` names.
+    pub fn tuned(self, request: &AgentRequest) -> Result<Self> {
+        let (model, effort) =
+            (request.model.clone().or(self.model.clone()), request.effort.clone().or(self.effort.clone()));
+        match (self.built_in().map(|agent| agent.efforts()), effort.as_deref()) {
+            (Some([]), Some(_)) => Err(Problem::usage(format!("the effort of {} cannot be set", self.name))),
+            (Some(known), Some(effort)) if !known.contains(&effort) => Err(Problem::usage(format!(
+                "the effort of {} is one of {}, not `{effort}`",
+                self.name,
+                known.join(", ")
+            ))),
+            _ => Ok(Self { model, effort, ..self }),
+        }
+    }
+
+    pub fn label(&self) -> String {
+        self.model.iter().fold(self.name.clone(), |name, model| format!("{name}:{model}"))
     }
 
     pub fn built_in(&self) -> Option<&'static dyn Agent> {
@@ -89,18 +130,23 @@ impl AgentChoice {
             }
         };
         launch.environment.extend(self.model.iter().map(|model| ("OSTLER_MODEL", model.clone())));
+        launch.environment.extend(self.effort.iter().map(|effort| ("OSTLER_EFFORT", effort.clone())));
         Launch { argv: shell(script), ..launch }
     }
 }
 
-/// The file that a command of the user's runs, where they named one outside the repository. A sandbox must see it.
-pub(crate) fn program_file(command: &str, repository: &Path) -> Option<PathBuf> {
+/// The script or program that a command runs.
+pub(crate) fn program_of(command: &str) -> Option<PathBuf> {
     let is_launcher = |word: &String| {
         word.starts_with('-')
             || ["exec", "sh", "bash", "python", "python3", "node", "ruby", "perl"].contains(&word.as_str())
     };
-    let program = shell_words::split(command.lines().next()?).ok()?.into_iter().find(|word| !is_launcher(word))?;
-    Some(PathBuf::from(program)).filter(|file| {
+    shell_words::split(command.lines().next()?).ok()?.into_iter().find(|word| !is_launcher(word)).map(Into::into)
+}
+
+/// That file, where the user named one outside the repository. A sandbox must see it.
+pub(crate) fn program_file(command: &str, repository: &Path) -> Option<PathBuf> {
+    program_of(command).filter(|file| {
         file.is_absolute()
             && file.is_file()
             && !file.starts_with(repository)
@@ -115,11 +161,8 @@ impl Available<'_> {
         let name = match (&request.command, request.name.as_ref().or(self.config.agent.as_ref())) {
             (Some(script), _) if script.trim().is_empty() => return Err(Problem::usage("--agent-cmd is empty")),
             (Some(script), _) => {
-                return Ok(AgentChoice {
-                    name: "command".into(),
-                    model: request.model.clone(),
-                    kind: AgentKind::Command(script.clone()),
-                });
+                let kind = AgentKind::Command(script.clone());
+                return AgentChoice { name: "command".into(), model: None, effort: None, kind }.tuned(request);
             }
             (None, Some(name)) => name,
             (None, None) => self.first_found()?.name(),
@@ -142,7 +185,7 @@ impl Available<'_> {
                     .hint(format!("The agents are {}.", known.join(", "))));
             }
         };
-        Ok(AgentChoice { name: name.into(), model: request.model.clone().or(configured.model), kind })
+        AgentChoice { name: name.into(), model: configured.model, effort: configured.effort, kind }.tuned(request)
     }
 
     pub fn harness(&self, name: &str) -> Result<AgentChoice> {
@@ -151,7 +194,7 @@ impl Available<'_> {
                 .hint(format!("Add [harnesses.{name}] with a `command` to config.toml."))
         };
         let command = self.config.harnesses.get(name).ok_or_else(unknown)?.command.clone();
-        Ok(AgentChoice { name: name.into(), model: None, kind: AgentKind::Harness(command) })
+        Ok(AgentChoice { name: name.into(), model: None, effort: None, kind: AgentKind::Harness(command) })
     }
 
     fn first_found(&self) -> Result<&'static dyn Agent> {

@@ -61,6 +61,7 @@ impl Engine {
             holdout: holdout.as_deref(),
             scope: &request.scope,
             exception: None,
+            plan: None,
             known_failures: &self.store.known_failures(&repo.git_dir.display().to_string())?,
         };
         let mut verdict = verifier.verify(&judged).await?;

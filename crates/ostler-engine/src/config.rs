@@ -138,6 +138,7 @@ pub(crate) struct AgentConfig {
     pub command: Option<String>,
     pub acp: Option<String>,
     pub model: Option<String>,
+    pub effort: Option<String>,
 }
 
 impl Config {

@@ -28,6 +28,13 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// For its own words, on their way to the record.
+    pub(crate) fn redact(&self, text: &str) -> String {
+        let mut secrets = Secrets::default();
+        secrets.gather(&self.environment, &[&self.directory]);
+        secrets.redactor().redact(text)
+    }
+
     pub(crate) fn upstreams(&self) -> Result<Vec<Upstream>> {
         Upstream::all_in(&self.environment).map_err(Problem::usage)
     }
@@ -54,6 +61,8 @@ pub(crate) struct Launch {
     pub agent: AgentChoice,
     /// Takes over when `agent` is out of quota or fails.
     pub fallback: Option<AgentChoice>,
+    /// Of a governed run.
+    pub cast: crate::governed::Cast,
     /// The folder that the user was in, relative to the top.
     pub subfolder: PathBuf,
     pub on_secret: OnSecret,
@@ -68,6 +77,15 @@ pub(crate) struct Context {
     pub config: Config,
     pub verifier: Verifier,
     pub upstreams: Vec<Upstream>,
+}
+
+impl Launch {
+    /// The email by which git knows the caller in this run's repository.
+    pub async fn person(&self, caller: &Caller) -> Result<String> {
+        let mut repo = self.site.repo.clone();
+        repo.meet(&caller.environment);
+        Ok(repo.preferences().await?.0.email)
+    }
 }
 
 impl Site {
@@ -129,6 +147,15 @@ impl Engine {
         )
     }
 
+    /// `caller` brings the keys, where it is known.
+    pub(crate) async fn context_for(&self, launch: Launch, caller: Option<&Caller>) -> Result<Context> {
+        let config = Config::load(&launch.site.config_file)?;
+        let verifier = self.verifier(&launch.site, &config, caller.unwrap_or(&Caller::default())).await?;
+        let upstreams =
+            caller.filter(|_| launch.accounts.is_some()).map(Caller::upstreams).transpose()?.unwrap_or_default();
+        Ok(Context { launch, config, verifier, upstreams })
+    }
+
     /// `caller` supplies the secrets to redact, and the variables that the user lets through.
     pub(crate) async fn verifier(&self, site: &Site, config: &Config, caller: &Caller) -> Result<Verifier> {
         let bubblewrap = if site.sandboxed { Some(self.bubblewrap(&site.environment).await?) } else { None };
@@ -177,6 +204,13 @@ impl Context {
         }
         let merge = self.verifier.bring_onto(onto, &order.base, &order.start, "The user's work").await?;
         Ok(if let Merge::Clean { commit } = merge { Some(commit) } else { None })
+    }
+
+    pub fn admit_task(&self, task: &str) -> Result<()> {
+        let is_refused = self.launch.on_secret == OnSecret::Refuse && self.verifier.redactor.redact(task) != task;
+        (!is_refused)
+            .then_some(())
+            .ok_or_else(|| Problem::refused("the task holds a secret, and `on_secret` is \"refuse\""))
     }
 
     pub fn redact(&self, text: &str) -> String {

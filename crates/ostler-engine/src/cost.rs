@@ -18,6 +18,8 @@ pub struct CostReport {
     pub by_agent: Vec<CostLine>,
     pub by_model: Vec<CostLine>,
     pub by_repository: Vec<CostLine>,
+    /// For each agent, in the caller's repository alone.
+    pub track_records: Vec<TrackRecord>,
     pub last_24_hours_micro_usd: u64,
     pub daily_ceiling_micro_usd: u64,
 }
@@ -35,6 +37,17 @@ pub struct CostLine {
     pub tokens_out: u64,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct TrackRecord {
+    pub agent: String,
+    /// Those that were judged. One that a person or a rival stopped first does not count.
+    pub runs: u32,
+    pub verified: u32,
+    pub verified_rate: f64,
+    /// All that the agent spent here, failures included, over `verified`.
+    pub micro_usd_per_verified: Option<u64>,
+}
+
 impl Caller {
     pub fn time_zone(&self) -> TimeZone {
         self.environment.get("TZ").and_then(|name| TimeZone::get(name).ok()).unwrap_or_else(TimeZone::system)
@@ -42,8 +55,22 @@ impl Caller {
 }
 
 impl Engine {
-    pub fn cost(&self, caller: &Caller, days: u32) -> Result<CostReport> {
-        let rows = self.store.costs_since(now().saturating_sub(u64::from(days) * DAY_MS))?;
+    pub async fn cost(&self, caller: &Caller, days: u32) -> Result<CostReport> {
+        let (since, here) =
+            (now().saturating_sub(u64::from(days) * DAY_MS), crate::runs::repo_of(caller).await.unwrap_or_default());
+        let rows = self.store.costs_since(since)?;
+        let track_record = |(agent, runs, verified): (String, u32, u32)| {
+            let own = Vec::from_iter(rows.iter().filter(|row| row.repo == here && row.charge.agent == agent));
+            let micro_usd_per_verified =
+                sum(String::new(), &own).cost_micro_usd.and_then(|cost| cost.checked_div(verified.into()));
+            TrackRecord {
+                agent,
+                runs,
+                verified,
+                verified_rate: f64::from(verified) / f64::from(runs),
+                micro_usd_per_verified,
+            }
+        };
         let zone = caller.time_zone();
         let day = |row: &CostRow| {
             jiff::Timestamp::from_millisecond(row.at as i64)
@@ -63,6 +90,7 @@ impl Engine {
             by_agent: by(&|row| row.charge.agent.clone()),
             by_model: by(&|row| row.charge.model.clone()),
             by_repository: by(&|row| row.repo.strip_suffix("/.git").unwrap_or(&row.repo).into()),
+            track_records: self.store.deliveries(&here, since)?.into_iter().map(track_record).collect(),
             last_24_hours_micro_usd: self.store.spent_since(now().saturating_sub(DAY_MS))?.0,
             daily_ceiling_micro_usd: Config::load(&caller.config_file)?.daily_ceiling().0,
         })

@@ -26,7 +26,7 @@ pub struct Diagnosis {
     pub fix: Option<String>,
 }
 
-fn diagnose(name: &str, when_wrong: Health, finding: Result<String>) -> Diagnosis {
+pub(crate) fn diagnose(name: &str, when_wrong: Health, finding: Result<String>) -> Diagnosis {
     match finding {
         Ok(detail) => Diagnosis { name: name.into(), status: Health::Ok, detail, fix: None },
         Err(problem) => Diagnosis { name: name.into(), status: when_wrong, detail: problem.message, fix: problem.hint },

@@ -54,6 +54,6 @@ impl Driver {
     }
 }
 
-fn is_inside(file: &str) -> bool {
+pub(crate) fn is_inside(file: &str) -> bool {
     Path::new(file).components().all(|part| matches!(part, Component::Normal(name) if name != ".git"))
 }

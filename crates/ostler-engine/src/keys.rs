@@ -69,18 +69,21 @@ impl Launch {
 
 impl Engine {
     pub fn needs_keys(&self) -> Result<bool> {
-        Ok(!self.store.runs_paused_for(Reason::NeedsKey)?.is_empty())
+        Ok(!self.store.runs_paused_for(Reason::NeedsKey)?.is_empty() || !self.keyless_groups()?.is_empty())
     }
 
     /// Resumes the runs that wait for the very keys that `caller` has.
     pub async fn offer_keys(self: &Arc<Self>, caller: Caller) -> Result<()> {
         let Some(offered) = Accounts::of(&caller).ok().flatten() else { return Ok(()) };
+        for (id, _) in self.keyless_groups()?.into_iter().filter(|(_, needed)| needed.digest == offered.digest) {
+            crate::lock(&self.callers).insert(id, caller.clone());
+        }
         for id in self.store.runs_paused_for(Reason::NeedsKey)? {
             if self.launch(&id)?.accounts.is_some_and(|needed| needed.digest == offered.digest) {
                 let driver = self.driver(&id)?;
                 driver.remember(caller.clone());
                 // Two clients may offer at once, and a cap may have been reached since.
-                let _ = driver.feed(Command::Resume { caps: CapChanges::default() }.into());
+                let _ = driver.feed(Command::resume(CapChanges::default()).into());
             }
         }
         Ok(())

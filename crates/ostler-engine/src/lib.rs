@@ -15,10 +15,13 @@ mod doctor;
 mod driver;
 mod edits;
 mod external;
+mod governed;
+mod group;
 mod keys;
 mod land;
 mod log;
 mod login;
+mod marks;
 mod problem;
 pub mod record;
 mod recovery;
@@ -31,7 +34,7 @@ mod submit;
 mod view;
 mod workspace;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::SystemTime;
@@ -39,13 +42,16 @@ use std::time::SystemTime;
 pub use agent::AgentRequest;
 pub use check::CheckRequest;
 pub use context::Caller;
-pub use cost::{CostLine, CostReport};
+pub use cost::{CostLine, CostReport, TrackRecord};
 pub use doctor::{Diagnosis, Health};
 pub use edits::TestFiles;
 pub use external::HarnessState;
+pub use governed::{Artifact, ArtifactPage, Exported, GovernedRequest, plan_text};
+pub use group::{BakeoffRequest, DiffSize, Entrant, GroupCommand, GroupView, LaneView, SwarmRequest, SwarmSource};
 pub use land::{DryRun, ProposeRequest, ReviseRequest, UndoPath, UndoRequest, Undone};
 pub use log::{Cursor, LogEntry, LogPage, describe};
 pub use login::Login;
+pub use marks::Marking;
 use ostler_core::Millis;
 pub use ostler_record::Keyring;
 use ostler_sandbox::Support;
@@ -55,7 +61,7 @@ pub use problem::{Problem, ProblemKind};
 pub use runs::CommandRequest;
 pub use space::SpaceReport;
 pub use submit::{RunRequest, TASK_BYTES_MAX};
-pub use view::{Failure, Question, RunView};
+pub use view::{Failure, Governed, Question, RunView};
 pub use workspace::OwnWorkspace;
 
 pub type Result<T> = std::result::Result<T, Problem>;
@@ -77,17 +83,19 @@ pub struct Engine {
     admission: admission::Admission,
     /// A run has a driver for as long as anything holds it.
     drivers: Mutex<HashMap<String, Weak<driver::Driver>>>,
-    /// The environment that each unfinished run was asked for in. It holds keys, and so is never written down.
+    /// The environment that each unfinished run or group was asked for in. It holds keys, and so is never written down.
     callers: Mutex<HashMap<String, Caller>>,
     bubblewraps: Mutex<Vec<Support>>,
     /// Until a run has been set going, it must not be taken for one that is adrift.
     creating: Mutex<()>,
+    /// The groups that are about to be looked at.
+    nudged: Mutex<HashSet<String>>,
 }
 
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
     pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed, turn_secrets) =
+        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed, turn_secrets, nudged) =
             Default::default();
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
         let store = Store::open(&home)?;
@@ -108,6 +116,7 @@ impl Engine {
             callers,
             bubblewraps,
             creating,
+            nudged,
         });
         engine.lapse_old_asks()?;
         engine.reconcile().await?;
@@ -124,6 +133,12 @@ impl Engine {
 
 fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
+}
+
+/// For work that hashes or writes at length between its awaits.
+pub async fn off_the_runtime<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+    let runtime = tokio::runtime::Handle::current();
+    tokio::task::spawn_blocking(move || runtime.block_on(work)).await.map_err(Problem::internal)?
 }
 
 /// No vowels, so that it spells no word, and nothing that looks like something else.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ostler_core::governed::{Fact, Opinion, Validation};
 use ostler_core::supervisor::{Command, Event};
-use ostler_core::text::{short_sha, some_of};
+use ostler_core::text::{count, short_sha, some_of};
 use ostler_core::{Millis, name_of};
 use serde::{Deserialize, Serialize};
 
@@ -109,6 +110,16 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Event::Command { command: Command::Reject { note: Some(note) } } => ("command", format!("reject: {note}")),
         Event::Command { command: Command::Steer { message } } => ("command", format!("steer: {message}")),
         Event::Command { command: Command::Endorse { by } } => ("command", format!("approve, by {by}")),
+        Event::Command { command: Command::Authorise { digest, by } } => {
+            ("command", format!("authorise {digest}, by {by}"))
+        }
+        Event::Command { command: Command::Accept { by, .. } } => ("command", format!("accept, by {by}")),
+        Event::Command { command: Command::Waive(waiver) } => {
+            ("command", format!("waive, by {}: {}", waiver.by, waiver.reason))
+        }
+        Event::Governed(fact) => ("governed", describe_fact(fact)),
+        Event::Marked(mark) => ("marked", mark.to_string()),
+        Event::Group { id, what } => ("group", format!("{id}: {what}")),
         Event::Handoff { from, to } => ("handoff", format!("from {from} to {to}")),
         Event::Command { command } => {
             ("command", serde_json::json!(command)["name"].as_str().unwrap_or_default().into())
@@ -156,6 +167,33 @@ pub fn describe(event: &Event) -> (&'static str, String) {
         Event::Landed { commit } => ("landed", short_sha(commit).into()),
         Event::LandRefused { unmet } => {
             ("land_refused", unmet.iter().map(|unmet| &*unmet.problem).collect::<Vec<_>>().join("\n"))
+        }
+    }
+}
+
+fn describe_fact(fact: &Fact) -> String {
+    let blockers = |opinion: &Opinion| count(opinion.blockers().count(), "new blocker");
+    match fact {
+        Fact::Seated { role, session, agent } => {
+            format!("{agent} is the {} ({session})", name_of(role).replace('_', " "))
+        }
+        Fact::Answered { session, provider, model } => format!("{session} uses {model} of {provider}"),
+        Fact::Planned { plan, .. } => format!("planned: {}", plan.summary),
+        Fact::PlanReviewed(opinion) => format!("the plan is reviewed, with {}", blockers(opinion)),
+        Fact::Returned { objections } => format!("the plan goes back\n{}", objections.join("\n")).trim_end().into(),
+        Fact::Sealed { tree, .. } => format!("sealed as tree {}", short_sha(tree)),
+        Fact::Validated(Validation { results, .. }) => {
+            format!(
+                "validated: {} of {} criteria pass",
+                results.iter().filter(|result| result.passed).count(),
+                results.len()
+            )
+        }
+        Fact::Reviewed { opinion, resolved } => {
+            format!("reviewed, with {} and {} resolved", blockers(opinion), resolved.len())
+        }
+        Fact::Exporting(export) => {
+            format!("{} to {}", if export.is_complete { "exported" } else { "exporting" }, export.folder)
         }
     }
 }

@@ -57,6 +57,7 @@ impl Engine {
         for outcome in futures_util::future::join_all(under_way.into_iter().map(take_up)).await {
             outcome.unwrap_or_else(|problem| eprintln!("a run could not be taken up yet: {problem}"));
         }
+        self.store.groups_under_way()?.iter().for_each(|id| self.nudge(id));
         Ok(())
     }
 
@@ -91,16 +92,25 @@ impl Engine {
     }
 
     pub fn runs_under_way(&self) -> Result<usize> {
-        Ok(self.store.runs_under_way()?.len())
+        Ok(self.store.runs_under_way()?.len().max(self.store.groups_under_way()?.len()))
     }
 
     /// Halts every run that is at work, and gives their ids once their work is saved.
     pub async fn halt_all(self: &Arc<Self>) -> Result<Vec<String>> {
+        let mut groups = Vec::new();
+        for id in self.store.groups_under_way()? {
+            groups.extend(self.command_group(&id, crate::GroupCommand::Halt, Default::default()).await.map(|_| id));
+        }
         let drivers: Vec<Arc<Driver>> =
             self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
         let halted =
             drivers.iter().filter(|driver| !driver.run().is_settled() && driver.feed(Command::Halt.into()).is_ok());
-        let halted = halted.map(|driver| driver.run().order.id).collect();
+        let halted = halted
+            .map(|driver| driver.run().order)
+            .filter(|order| order.group.is_none())
+            .map(|order| order.id)
+            .chain(groups)
+            .collect();
         let _ = tokio::time::timeout(
             SHUTDOWN_WAIT,
             futures_util::future::join_all(drivers.iter().map(|driver| driver.settled())),

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use ostler_core::group::is_group_id;
 use ostler_core::lifecycle::Phase;
+use ostler_core::run::Run;
 use ostler_core::supervisor::{Command, Input};
 use ostler_git::{Mirror, UserRepo};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::{AgentChoice, AgentRequest, Available};
+use crate::agent::{AgentRequest, Available};
 use crate::context::Launch;
 use crate::{Caller, Engine, Problem, Result, RunView, TestFiles};
 
@@ -35,10 +37,22 @@ impl CommandRequest {
 }
 
 impl Engine {
-    /// The id that `prefix` stands for, or with none, the latest run in the caller's repository.
+    /// The id that `prefix` stands for, or with none, the latest run in the caller's repository. A group stands for its result.
     pub async fn resolve(&self, prefix: Option<&str>, caller: &Caller) -> Result<String> {
+        if prefix.is_some_and(is_group_id)
+            && let Some(group) = self.resolve_group(prefix, caller).await?
+        {
+            let none = || {
+                Problem::usage(format!("{group} has no one run that stands for it"))
+                    .hint(format!("`ostler show {group}` lists its runs."))
+            };
+            return self.result_of(&group)?.ok_or_else(none);
+        }
         let Some(prefix) = prefix else {
-            let latest = self.store.runs(Some(&repo_of(caller).await?), 1)?.pop().map(|run| run.order.id);
+            let latest = self.store.runs(Some(&repo_of(caller).await?), 1)?.pop();
+            let group = latest.as_ref().and_then(|run| run.order.group.as_ref());
+            let result = group.map(|place| self.result_of(&place.group)).transpose()?.flatten();
+            let latest = result.or(latest.map(|run| run.order.id));
             return latest.ok_or_else(|| {
                 Problem::usage("this repository has no run yet").hint("Start one with `ostler run \"TASK\"`.")
             });
@@ -71,9 +85,7 @@ impl Engine {
         if approves && (order.started_by.as_ref() == Some(&agent) || order.agent == agent) {
             return Err(Problem::refused(format!("run {id} is the work of {agent}, which cannot approve its own")));
         }
-        let mut secrets = crate::secrets::Secrets::default();
-        secrets.gather(&caller.environment, &[&caller.directory]);
-        let note = ostler_core::text::tail(&secrets.redactor().redact(note), 2000);
+        let note = ostler_core::text::tail(&caller.redact(note), 2000);
         let opinion = if approves { "finds no fault, which is no approval" } else { "objects" };
         driver.feed_as("agent", Input::Note(format!("The agent {agent} {opinion}: {note}")))?;
         driver.view()
@@ -95,7 +107,7 @@ impl Engine {
             return driver.view();
         }
         let is_anyones = match &command {
-            Command::Resume { caps } => {
+            Command::Resume { caps, .. } => {
                 *caps == Default::default() && driver.run().reason.is_some_and(|reason| reason.is_retryable())
             }
             command => matches!(command, Command::Halt | Command::Land | Command::Steer { .. }),
@@ -111,9 +123,11 @@ impl Engine {
             }
             Command::Endorse { .. } | Command::RollBack => return Err(Problem::usage("use `approve` or `undo`")),
             Command::Approve if driver.run().phase == Phase::Done => {
-                let mut repo = launch.site.repo.clone();
-                repo.meet(&caller.environment);
-                command = Command::Endorse { by: repo.preferences().await?.0.email };
+                command = Command::Endorse { by: launch.person(&caller).await? };
+            }
+            Command::Land => self.require_winner(&driver.run())?,
+            _ if *agent != AgentRequest::default() && !launch.cast.is_empty() => {
+                return Err(Problem::refused(format!("run {id} is governed, and its plan fixes its agents")));
             }
             Command::Approve if !edited_tests.is_empty() => command = driver.approval_with(edited_tests).await?,
             Command::Steer { .. } if harness.is_some() => {
@@ -128,6 +142,7 @@ impl Engine {
                 .then_some(())
                 .ok_or_else(|| Problem::usage("a run's messages may hold 256 KiB in all"))?;
         }
+        let command = self.vouch(&driver.run(), &launch, command, &caller).await?;
         driver.meet(caller, &command).await?;
         if *agent != AgentRequest::default() {
             // Tried on a copy, so that a refused resume hands nothing over.
@@ -140,11 +155,7 @@ impl Engine {
                 upstreams: &context.upstreams,
             };
             let is_same_agent = agent.name.is_none() && agent.command.is_none();
-            driver.hand_to(if is_same_agent {
-                AgentChoice { model: agent.model.clone(), ..current }
-            } else {
-                available.choose(agent)?
-            })?;
+            driver.hand_to(if is_same_agent { current.tuned(agent)? } else { available.choose(agent)? })?;
         }
         // A harness that is unhealthy leaves the run paused, and not failed.
         if let (Command::Resume { .. }, Some(harness)) =
@@ -167,6 +178,10 @@ impl Engine {
             None => None,
         };
         Ok(mirror.diff(newer_base.as_ref().unwrap_or(&run.order.start), work, stat).await?)
+    }
+
+    pub(crate) fn stored_run(&self, id: &str) -> Result<Run> {
+        self.store.run(id)?.ok_or_else(|| Problem::usage(format!("there is no run `{id}`")))
     }
 
     pub(crate) fn launch(&self, id: &str) -> Result<Launch> {

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ostler_core::governed::{Fact, Role};
 use ostler_core::money::Spend;
 use ostler_core::run::{Reason, WaitCause, Waiting};
 use ostler_core::supervisor::{Charge, Input};
@@ -121,6 +122,7 @@ impl Session {
     /// For spend that did not pass the gateway. The cap can only stop what comes after it.
     pub fn charge_after_the_fact(&self, model: String, spent: Spend) {
         self.settle(Call {
+            provider: None,
             model,
             reserved: Spend::default(),
             spent,
@@ -136,6 +138,17 @@ impl Session {
                 self.driver.interrupt(Reason::TokenCap, format!("{used} tokens are used, past the soft cap of {cap}"))
             }
             None => {}
+        }
+    }
+
+    pub fn seat(&self, role: Role) -> Result<()> {
+        self.driver.feed(Input::Governed(Fact::Seated { role, session: self.id.clone(), agent: self.agent.clone() }))
+    }
+
+    pub fn answered_by(&self, provider: &str, model: &str) {
+        if !self.context.launch.cast.is_empty() {
+            let (session, provider, model) = (self.id.clone(), provider.into(), model.into());
+            self.driver.tell(Input::Governed(Fact::Answered { session, provider, model }));
         }
     }
 
@@ -166,6 +179,9 @@ impl Ledger for Session {
             reserved,
             charge: Charge { agent: self.agent.clone(), model: model.clone(), spend: spent, estimated },
         });
+        if let Some(provider) = call.provider.filter(|_| failure.is_none()) {
+            self.answered_by(provider.name(), &model);
+        }
         if spent.unpriced_tokens > 0 {
             self.note(format!("The model {model} has no price, so its cost is unknown and the token cap applies. Give it one under [prices] in config.toml."));
         }

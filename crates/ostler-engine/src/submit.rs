@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use ostler_core::governed::Role;
 use ostler_core::run::{CapChanges, Caps, Order, Run, Tier};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
-use ostler_record::OnSecret;
 use ostler_store::Intent;
 use ostler_verify::{Project, Verifier, compile_globs};
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::context::{Context, Launch, Site};
 use crate::driver::Driver;
 use crate::keys::Accounts;
 use crate::land::Connection;
-use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
+use crate::{Caller, Engine, GovernedRequest, Problem, Result, RunView, lock, now};
 
 /// Far more than any model's context holds.
 pub const TASK_BYTES_MAX: usize = 8 << 20;
@@ -49,14 +49,34 @@ pub struct RunRequest {
     pub pr: Option<bool>,
     pub issue: Option<u64>,
     pub no_sandbox: bool,
+    pub governed: GovernedRequest,
+}
+
+/// A run that has passed every check that costs nothing, and is not stored yet.
+pub(crate) struct Prepared {
+    pub run: Run,
+    pub context: Context,
+    pub task: String,
+    pub notes: Vec<String>,
 }
 
 impl Engine {
-    pub async fn submit(self: &Arc<Self>, mut request: RunRequest) -> Result<RunView> {
-        let caller = &request.caller;
+    pub async fn submit(self: &Arc<Self>, request: RunRequest) -> Result<RunView> {
         if let Some(id) = request.id.as_deref().map(|id| self.store.run_created_by(id)).transpose()?.flatten() {
             return self.show(&id);
         }
+        let (id, caller) = (request.id.clone(), request.caller.clone());
+        let Prepared { run, context, task, notes } = self.prepare_run(request).await?;
+        let intent = Intent { request: id, task, launch: serde_json::to_string(&context.launch)? };
+        let prepare = |driver: &Arc<Driver>| {
+            driver.set_context(context);
+            notes.into_iter().for_each(|note| driver.tell(Input::Note(note)));
+        };
+        self.start_run(run, &intent, Some(caller), prepare)?.view()
+    }
+
+    pub(crate) async fn prepare_run(&self, mut request: RunRequest) -> Result<Prepared> {
+        let caller = &request.caller;
         self.ensure_space()?;
         request.issue.map_or_else(|| title_of(&request.task).map(drop), |_| Ok(()))?;
         let config = Config::load(&caller.config_file)?;
@@ -88,10 +108,24 @@ impl Engine {
         let (verifier, mut upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
         let available =
             Available { home: &self.home, config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams };
-        let agent = request
-            .harness
-            .as_deref()
-            .map_or_else(|| available.choose(&request.agent), |name| available.harness(name))?;
+        let person = self.agent_behind(caller)?.is_none().then_some(&*site.identity.email);
+        let (mut governance, cast) = match request.tier {
+            Tier::Governed => request.govern(&available, person).map(|(governance, cast)| (Some(governance), cast))?,
+            _ if request.governed == GovernedRequest::default() => Default::default(),
+            _ => return Err(Problem::usage("a plan, roles and stepping are for `--tier governed`")),
+        };
+        if request.governed.plan.as_ref().is_some_and(|(_, text)| verifier.redactor.redact(text) != *text) {
+            return Err(Problem::refused("the plan holds a secret, and it would be signed and exported"));
+        }
+        governance
+            .iter_mut()
+            .flat_map(|it| &mut it.waiver)
+            .for_each(|waiver| waiver.reason = caller.redact(&waiver.reason));
+        let agent = match (&request.harness, cast.get(&Role::Author)) {
+            (Some(name), _) => available.harness(name)?,
+            (None, Some(author)) => author.clone(),
+            (None, None) => available.choose(&request.agent)?,
+        };
         if let Some(command) = agent.harness_command() {
             let hello = self.probe(&verifier.sandbox, command).await?;
             let gated = request.tier.person_approves_tests(request.quick);
@@ -103,7 +137,7 @@ impl Engine {
             .clone()
             .map(|name| available.choose(&AgentRequest { name: Some(name), ..AgentRequest::default() }))
             .transpose()?;
-        if [&agent].into_iter().chain(&fallback).all(|agent| agent.kind == AgentKind::Subscribed) {
+        if [&agent].into_iter().chain(&fallback).chain(cast.values()).all(|agent| agent.kind == AgentKind::Subscribed) {
             upstreams.clear();
         }
         if !upstreams.is_empty() {
@@ -113,9 +147,6 @@ impl Engine {
         let project = verifier.project(&base).await?;
         verifier.submodules(&project).await?;
         let on_secret = config.record.on_secret.max(project.record.on_secret);
-        if on_secret == OnSecret::Refuse && verifier.redactor.redact(&request.task) != request.task {
-            return Err(Problem::refused("the task holds a secret, and `on_secret` is \"refuse\""));
-        }
         let caps = config::tighten(config.caps().with(request.caps), project.limits)?;
         // An agent can lower the user's cap, and never raise it.
         let caps = Caps {
@@ -154,23 +185,20 @@ impl Engine {
             site,
             agent,
             fallback,
+            cast,
             subfolder,
             on_secret,
             remote: None,
             accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
         };
         let (mut run, mut context) = (Run::new(order, caps), Context { launch, config, verifier, upstreams });
+        run.governance = governance.map(Box::new);
+        context.admit_task(&request.task)?;
         if context.wants_pull(request.pr, &project, caller).await? {
             context.prepare_for_pull(&mut run, caller).await?;
         }
-        let intent =
-            Intent { request: request.id, task: request.task, launch: serde_json::to_string(&context.launch)? };
-        let unseen = if request.include_dirty { &[][..] } else { &uncommitted };
-        let prepare = |driver: &Arc<Driver>| {
-            driver.set_context(context);
-            notes_on(&project, unseen).for_each(|note| driver.tell(Input::Note(note)));
-        };
-        self.start_run(run, &intent, Some(request.caller), prepare)?.view()
+        let notes = notes_on(&project, if request.include_dirty { &[][..] } else { &uncommitted }).collect();
+        Ok(Prepared { run, context, task: request.task, notes })
     }
 
     /// Stores the run under a new id, and sets it going.
@@ -241,7 +269,7 @@ impl Engine {
     }
 }
 
-fn title_of(task: &str) -> Result<String> {
+pub(crate) fn title_of(task: &str) -> Result<String> {
     if task.len() > TASK_BYTES_MAX {
         return Err(Problem::usage("the task is longer than 8 MiB"));
     }

@@ -1,8 +1,12 @@
 //! A run as every door shows it.
 
+use ostler_core::governed::{Condition, Governance, Stage};
+use ostler_core::group::Membership;
 use ostler_core::lifecycle::Phase;
+use ostler_core::mark::SignedMark;
 use ostler_core::proposal::Pull;
 use ostler_core::run::{Caps, Decision, Landing, Reason, Run, Tier, Unmet, Waiting};
+use ostler_core::supervisor::DIGEST_CHARS_MIN;
 use ostler_core::verdict::{Exception, FindingKind, Verdict};
 use ostler_core::{Millis, name_of};
 use ostler_protocol::ReviewFinding;
@@ -59,6 +63,11 @@ pub struct RunView {
     pub verdict: Option<Verdict>,
     pub exception: Option<Exception>,
     pub review: Review,
+    pub governed: Option<Governed>,
+    /// The bake-off or swarm that it is part of.
+    pub group: Option<Membership>,
+    /// Its labels and evals, oldest first.
+    pub marks: Vec<SignedMark>,
     pub notes: Vec<String>,
     /// The commands that make sense now, the likeliest first.
     pub next: Vec<String>,
@@ -86,6 +95,18 @@ pub struct Review {
     pub findings: Vec<ReviewFinding>,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct Governed {
+    /// Of the plan, its tests and its review. A person authorises this.
+    pub digest: Option<String>,
+    pub next_stage: Option<Stage>,
+    /// Set while it is paused. It resumes once.
+    pub checkpoint: Option<String>,
+    pub conditions: Vec<Condition>,
+    #[serde(flatten)]
+    pub facts: Governance,
+}
+
 impl Engine {
     pub(crate) fn view(&self, run: Run, step: Option<String>) -> Result<RunView> {
         let order = &run.order;
@@ -107,6 +128,14 @@ impl Engine {
                 .as_ref()
                 .map_or_else(|| next_commands(&run), |later| vec![format!("ostler wait {later}")]),
             followed_by,
+            governed: run.governance.as_ref().map(|facts| Governed {
+                digest: facts.digest(),
+                next_stage: run.next_stage(),
+                checkpoint: run.checkpoint(),
+                conditions: run.conditions(None),
+                facts: (**facts).clone(),
+            }),
+            group: order.group.clone(),
             follows: order.follows.as_ref().and_then(|follows| follows.runs.last().cloned()),
             reverts: order.reverts.clone(),
             rolled_back: run.landing == Landing::RolledBack,
@@ -142,6 +171,7 @@ impl Engine {
             elapsed_ms: run.elapsed_ms,
             verdict: run.verdict,
             exception: run.exception,
+            marks: run.marks,
             notes: run.notes,
         })
     }
@@ -160,9 +190,14 @@ fn question(run: &Run) -> Option<Question> {
                 .into()
         }
         Decision::Exception => "Accept these findings, for this patch only?".into(),
+        Decision::Plan => format!("{}\nAuthorise this plan, with its tests and its review?", oracle?.summary),
         Decision::Ship => "Ship this change?".into(),
+        Decision::Lanes | Decision::Pick => return None,
     };
-    let files = oracle.filter(|_| kind == Decision::Tests).map(|oracle| oracle.files.clone()).unwrap_or_default();
+    let files = oracle
+        .filter(|_| matches!(kind, Decision::Tests | Decision::Plan))
+        .map(|oracle| oracle.files.clone())
+        .unwrap_or_default();
     Some(Question { kind, prompt, files })
 }
 
@@ -179,7 +214,21 @@ fn next_commands(run: &Run) -> Vec<String> {
         _ if run.out_of_attempts() => format!("resume ID --attempts {}", run.attempts + 1),
         _ => "resume ID".into(),
     };
+    let governance = run.governance.as_deref().cloned().unwrap_or_default();
+    let authorise = format!("approve ID --plan {:.DIGEST_CHARS_MIN$}", governance.digest().unwrap_or_default());
+    let (step, is_governed) = (format!("step ID {}", name_of(run.next_stage())), run.governance.is_some());
     let commands: Vec<&str> = match (run.decision(), run.phase, &run.landing) {
+        (Some(Decision::Plan), ..) => vec!["plan ID", "diff ID", &authorise, "reject ID"],
+        _ if run.reason == Some(Reason::Step) => vec![&step, "resume ID"],
+        _ if run.reason == Some(Reason::NotAccepted) && governance.waiver.is_none() => {
+            vec!["waive ID -m REASON", "abandon ID"]
+        }
+        (None, Phase::NeedsHuman | Phase::Halted, _) if is_governed && run.out_of_attempts() => {
+            vec!["diff ID", "plan ID", "abandon ID"]
+        }
+        (_, Phase::Done, Landing::NotAsked) if is_governed && governance.export.is_none() => {
+            vec!["land ID", "export ID FOLDER"]
+        }
         (Some(Decision::Start), ..) => vec![&resume, "approve ID"],
         (Some(Decision::Tests), ..) => vec!["diff ID", "approve ID", "reject ID"],
         (Some(Decision::Exception), ..) => vec!["diff ID", &resume, "approve ID"],

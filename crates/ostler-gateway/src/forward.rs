@@ -230,9 +230,18 @@ impl Outgoing {
             let _ = answer.send(Sent::Answered(Err(refusal)));
             return self;
         }
+        let provider = Some(self.upstream.provider);
         let settle = |spent: Option<Spend>, failure: Option<(u16, String)>| {
             let (model, estimated, spent) = (metered.model.clone(), spent.is_none(), spent.unwrap_or(reserved));
-            door.policy.ledger.settle(Call { model, reserved, spent, estimated, failure, duration: started.elapsed() });
+            door.policy.ledger.settle(Call {
+                provider,
+                model,
+                reserved,
+                spent,
+                estimated,
+                failure,
+                duration: started.elapsed(),
+            });
             door.policy.budget.settle(reserved, spent);
         };
         if let Some(body) = self.body.as_object_mut() {

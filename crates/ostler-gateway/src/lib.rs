@@ -27,6 +27,8 @@ pub use server::Entrance;
 /// One model request that was forwarded.
 #[derive(Debug, Clone)]
 pub struct Call {
+    /// `None` for spend that did not pass the gateway.
+    pub provider: Option<Provider>,
     pub model: String,
     pub reserved: Spend,
     pub spent: Spend,

@@ -234,6 +234,16 @@ impl Mirror {
         self.git().args(["diff-tree", "-r", "-M"]).args(form).args([from, to]).bytes().await
     }
 
+    /// The files that differ, the lines added, and the lines removed.
+    pub async fn diff_size(&self, from: &str, to: &str) -> Result<[u64; 3]> {
+        let listed = self.git().args(["diff-tree", "-r", "-M", "--numstat", from, to]).remembered().await?;
+        let add = |[files, added, removed]: [u64; 3], line: &str| {
+            let mut counts = line.split('\t').map(|count| count.parse().unwrap_or(0));
+            [files + 1, added + counts.next().unwrap_or(0), removed + counts.next().unwrap_or(0)]
+        };
+        Ok(String::from_utf8_lossy(&listed).lines().fold([0; 3], add))
+    }
+
     /// The lines that each commit of `head` that `base` lacks adds or removes, as a patch without context.
     pub async fn history_patch(&self, base: &str, head: &str) -> Result<Vec<u8>> {
         let flags = ["log", "--format=commit %H%n%w(0,4,4)%B", "--patch", "--unified=0", "--text", "--cc", "-M"];

@@ -3,6 +3,7 @@
 //! This crate knows neither SQL nor sandboxes.
 
 mod attention;
+mod groups;
 mod openapi;
 mod operations;
 mod web;
@@ -134,6 +135,7 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/undo", post(undo))
         .route("/v1/runs/{id}/commands", post(command))
         .merge(attention::routes())
+        .merge(groups::routes())
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
         .with_state(daemon.clone());
     tokio::select! {
@@ -168,7 +170,7 @@ async fn doctor(State(daemon): Shared, Json(caller): Json<Caller>) -> Json<Vec<D
 }
 
 async fn cost(State(daemon): Shared, Query(options): Query<Options>, Json(caller): Json<Caller>) -> Reply<CostReport> {
-    Ok(Json(daemon.engine.cost(&caller, options.days)?))
+    Ok(Json(daemon.engine.cost(&caller, options.days).await?))
 }
 
 async fn forget(State(daemon): Shared, Json(caller): Json<Caller>) -> Reply<Vec<String>> {

@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use ostler_core::attention::Watch;
+use ostler_core::governed::{Stage, Waiver};
+use ostler_core::group::{Lane, Pick};
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
 use ostler_core::supervisor::Command;
 use ostler_engine::attention::{InboxItem, items_of};
 use ostler_engine::record::Extent;
 use ostler_engine::{
-    AgentRequest, Caller, CheckRequest, CommandRequest, CostReport, Cursor, DryRun, Engine, Filter, OwnWorkspace,
-    Problem, ProposeRequest, Result, ReviseRequest, RunRequest, RunView, TestFiles, UndoRequest, Undone,
+    AgentRequest, Artifact, ArtifactPage, BakeoffRequest, Caller, CheckRequest, CommandRequest, CostReport, Cursor,
+    DryRun, Engine, Exported, Filter, GovernedRequest, GroupCommand, GroupView, Marking, OwnWorkspace, Problem,
+    ProposeRequest, Result, ReviseRequest, RunRequest, RunView, SwarmRequest, SwarmSource, TestFiles, UndoRequest,
+    Undone,
 };
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Deserialize;
@@ -73,23 +77,29 @@ operations! { engine, caller;
         /// A shell command to use as the agent
         agent_command: Option<String>,
         model: Option<String>,
-        /// Where a person is asked: never, for the tests, or for the tests and the result
+        /// Where a person is asked: never, for the tests, for the tests and the result, or for a plan and the result
         tier: Option<Tier>,
         /// Skip the writing of tests and the review. The checks still run
         #[serde(default)] quick: bool,
         /// The cap in dollars, such as "2.50". An agent cannot raise it above the user's own
         cap: Option<String>,
         base: Option<String>,
+        /// At the governed tier: a plan in TOML, in place of an agent's
+        plan: Option<String>,
+        /// At the governed tier: NAME or NAME:MODEL
+        reviewer: Option<String>,
         /// Land it once it is verified, if policy allows
         #[serde(default)] land: bool,
         /// A repeated request with the same id starts no second run
         request_id: Option<String>,
     ) -> RunView {
-        let usd = cap.map(|cap| cap.parse::<MicroUsd>().map_err(Problem::usage)).transpose()?;
-        let (agent, caps) = (AgentRequest { name: agent, command: agent_command, model }, CapChanges { usd, ..Default::default() });
-        let tier = tier.unwrap_or_default();
-        engine.submit(RunRequest { caller, id: request_id, task, agent, tier, quick, caps, base, land, ..Default::default() }).await?
+        let (agent, caps) = (AgentRequest { name: agent, command: agent_command, model, effort: None }, capped(cap)?);
+        let (plan, reviewer) = (plan.map(|text| ("the plan".into(), text)), reviewer.as_deref().map(AgentRequest::named));
+        let (tier, governed) = (tier.unwrap_or_default(), GovernedRequest { plan, reviewer, ..Default::default() });
+        let id = request_id;
+        engine.submit(RunRequest { caller, id, task, agent, tier, quick, caps, base, land, governed, ..Default::default() }).await?
     }
+
     /// List this repository's runs, newest first.
     Reads list_runs(limit: Option<u32>) -> Vec<RunView> { engine.list(Some(&caller), rows(limit)).await? }
     /// Show where a run stands, and its verdict.
@@ -107,12 +117,105 @@ operations! { engine, caller;
     /// Stop a run, and keep its work.
     Acts halt_run(run: String) -> RunView { obey(&engine, &run, caller, Command::Halt).await? }
     /// Carry on with a paused run, within its caps.
-    Acts resume_run(run: String) -> RunView { obey(&engine, &run, caller, Command::Resume { caps: Default::default() }).await? }
+    Acts resume_run(run: String) -> RunView { obey(&engine, &run, caller, Command::resume(Default::default())).await? }
     /// Send a verified change back to its agent with a note, as a linked run.
     Acts revise_run(run: String, note: String) -> RunView {
         let id = engine.resolve(Some(&run), &caller).await?;
         engine.revise(&id, ReviseRequest { caller, note: Some(note), caps: Default::default() }).await?
     }
+    /// Give one task to several agents, under one budget. It returns at once; follow it with wait_for_group.
+    Acts start_bakeoff(
+        task: String,
+        /// Each is NAME or NAME:MODEL
+        #[serde(default)] agents: Vec<String>,
+        /// Shell commands to use as agents
+        #[serde(default)] agent_commands: Vec<String>,
+        /// How many candidates each agent gives
+        copies: Option<u8>,
+        pick: Option<Pick>,
+        /// Run on each verified candidate. Its last line is a number, and higher is better
+        score_command: Option<String>,
+        #[serde(default)] quick: bool,
+        /// The dollars for all candidates together, such as "2.50"
+        cap: Option<String>,
+        base: Option<String>,
+        /// Land the winner, if policy allows
+        #[serde(default)] land: bool,
+        request_id: Option<String>,
+    ) -> GroupView {
+        let scripts = agent_commands.into_iter().map(|script| AgentRequest { command: Some(script), ..Default::default() });
+        let agents = agents.iter().map(|name| AgentRequest::named(name)).chain(scripts).collect();
+        let run = RunRequest { caller, id: request_id, task, quick, caps: capped(cap)?, base, land, ..Default::default() };
+        engine.start_bakeoff(BakeoffRequest { run, agents, copies: copies.unwrap_or(1).into(), pick, score: score_command }).await?
+    }
+
+    /// Do tasks with dependencies, under one budget. It returns at once; follow it with wait_for_group.
+    Acts start_swarm(
+        title: String,
+        lanes: Vec<Lane>,
+        /// For lanes that name none
+        agent: Option<String>,
+        agent_command: Option<String>,
+        #[serde(default)] quick: bool,
+        /// The dollars for all lanes together
+        cap: Option<String>,
+        base: Option<String>,
+        /// Land the whole once every lane is done, if policy allows
+        #[serde(default)] land: bool,
+        request_id: Option<String>,
+    ) -> GroupView {
+        let agent = AgentRequest { name: agent, command: agent_command, ..Default::default() };
+        let run = RunRequest { caller, id: request_id, agent, quick, caps: capped(cap)?, base, land, ..Default::default() };
+        engine.start_swarm(SwarmRequest { run, lane_cap: None, name: title, source: SwarmSource::Lanes(lanes) }).await?
+    }
+
+    /// Show a bake-off's comparison, or a swarm's lanes.
+    Reads show_group(group: String) -> GroupView {
+        engine.show_group(&group_id(&engine, &group, &caller).await?).await?
+    }
+
+    /// Wait up to 45 seconds for a bake-off or a swarm to end or pause. Call it again while `settled` is false.
+    Reads wait_for_group(group: String) -> GroupView {
+        engine.await_group(&group_id(&engine, &group, &caller).await?, WAIT).await?
+    }
+
+    /// Read a swarm's lanes, as a swarm file.
+    Reads read_lanes(group: String) -> String {
+        engine.lanes_text(&group_id(&engine, &group, &caller).await?)?
+    }
+
+    /// Stop all the runs of a bake-off or a swarm, and keep their work.
+    Acts halt_group(group: String) -> GroupView {
+        direct(&engine, &group, caller, GroupCommand::Halt).await?
+    }
+
+    /// Land a bake-off's winner, or what a swarm's lanes have done, if policy allows.
+    Acts land_group(group: String) -> GroupView {
+        direct(&engine, &group, caller, GroupCommand::Land).await?
+    }
+
+    /// Put a signed label on a run.
+    Acts label_run(run: String, name: String, value: Option<String>) -> RunView {
+        engine.mark(&engine.resolve(Some(&run), &caller).await?, &name, Marking::Label(value.unwrap_or_default()), &caller).await?
+    }
+
+    /// Put a signed number on a run: `value`, or the last line of `command`, run in a sandbox on its work.
+    Acts evaluate_run(run: String, name: String, value: Option<f64>, command: Option<String>) -> RunView {
+        let marking = value.map(Marking::Value).xor(command.map(Marking::Command));
+        let marking = marking.ok_or_else(|| Problem::usage("give either a value or a command"))?;
+        engine.mark(&engine.resolve(Some(&run), &caller).await?, &name, marking, &caller).await?
+    }
+
+    /// List what a run has on record, such as its plan, verdict and history.
+    Reads list_artifacts(run: String) -> Vec<Artifact> {
+        engine.artifacts(&engine.resolve(Some(&run), &caller).await?)?
+    }
+
+    /// Read up to 8 KiB of an artifact, by its id.
+    Reads read_artifact(run: String, artifact: String, #[serde(default)] offset: usize) -> ArtifactPage {
+        engine.artifact(&engine.resolve(Some(&run), &caller).await?, &artifact, offset)?
+    }
+
     /// Make a git worktree on a new branch, to work in before open_proposal. It is no sandbox.
     Acts open_workspace(base: Option<String>) -> OwnWorkspace { engine.open_workspace(base, &caller).await? }
     /// Have a branch verified, so that it can land. A proposal is a run with no agent.
@@ -157,7 +260,7 @@ operations! { engine, caller;
         engine.archive()?.operations(&filter)?.iter().map(|operation| json!(operation)).collect()
     }
     /// Report spend by day, agent, model and repository.
-    Reads read_spend(days: Option<u32>) -> CostReport { engine.cost(&caller, days.unwrap_or(30))? }
+    Reads read_spend(days: Option<u32>) -> CostReport { engine.cost(&caller, days.unwrap_or(30)).await? }
     /// List runs and sessions with their states, the most pressing first.
     Reads read_board(limit: Option<u32>) -> Vec<Watch> { engine.board(rows(limit))? }
     /// List what needs a person.
@@ -185,6 +288,54 @@ operations! { engine, caller;
     Decides reject(run: String, note: Option<String>) -> RunView { obey(&engine, &run, caller, Command::Reject { note }).await? }
     /// Release a verified run that waits at the ship tier.
     Decides ship(run: String) -> RunView { obey(&engine, &run, caller, Command::Ship).await? }
+    /// Authorise a governed run's plan, by the digest of the plan, its tests and its review.
+    Decides authorise_plan(run: String, digest: String) -> RunView {
+        obey(&engine, &run, caller, Command::Authorise { digest, by: String::new() }).await?
+    }
+
+    /// Run one stage of a paused governed run.
+    Decides step_run(run: String, stage: Stage, /** Only from this pause */ checkpoint: Option<String>) -> RunView {
+        obey(&engine, &run, caller, Command::Resume { caps: Default::default(), checkpoint, step: Some(stage) }).await?
+    }
+
+    /// Let a governed run's reviewers share a provider with the work that they judge.
+    Decides waive_provider(run: String, reason: String) -> RunView {
+        obey(&engine, &run, caller, Command::Waive(Waiver { by: String::new(), reason })).await?
+    }
+
+    /// Write a governed run's accepted files and their signed receipt to a new folder, once.
+    Decides export_run(run: String, folder: String) -> Exported {
+        engine.export(&engine.resolve(Some(&run), &caller).await?, folder.as_ref(), &caller).await?
+    }
+
+    /// Make a verified candidate the winner of its bake-off.
+    Decides pick_winner(run: String, /** Replace a winner that has not landed */ #[serde(default)] instead: bool) -> GroupView {
+        let run = engine.show(&engine.resolve(Some(&run), &caller).await?)?;
+        let place = run.group.ok_or_else(|| Problem::usage(format!("run {} is not part of a bake-off", run.id)))?;
+        engine.command_group(&place.group, GroupCommand::Pick { run: run.id, instead }, caller).await?
+    }
+
+    /// Start the lanes that an agent wrote.
+    Decides approve_lanes(group: String) -> GroupView {
+        direct(&engine, &group, caller, GroupCommand::Approve).await?
+    }
+
+    /// Carry on with a bake-off or a swarm. Failed lanes start afresh.
+    Decides resume_group(
+        group: String,
+        /// A new budget in dollars
+        cap: Option<String>,
+        /// Lanes to go on without
+        #[serde(default)] skip: Vec<String>,
+    ) -> GroupView {
+        direct(&engine, &group, caller, GroupCommand::Resume { budget: capped(cap)?.usd, skip }).await?
+    }
+
+    /// End a bake-off or a swarm for good.
+    Decides abandon_group(group: String) -> GroupView {
+        direct(&engine, &group, caller, GroupCommand::Abandon).await?
+    }
+
     /// End a run for good.
     Decides abandon(run: String) -> RunView { obey(&engine, &run, caller, Command::Abandon).await? }
 }
@@ -197,6 +348,22 @@ pub async fn call(engine: Arc<Engine>, name: &str, caller: Caller, input: Value)
     }
     // A client that hangs up must not stop an operation halfway.
     tokio::spawn((operation.call)(engine, caller, input)).await.map_err(Problem::internal)?
+}
+
+fn capped(cap: Option<String>) -> Result<CapChanges> {
+    let usd = cap.map(|cap| cap.parse::<MicroUsd>().map_err(Problem::usage)).transpose()?;
+    Ok(CapChanges { usd, ..Default::default() })
+}
+
+async fn group_id(engine: &Engine, prefix: &str, caller: &Caller) -> Result<String> {
+    engine
+        .resolve_group(Some(prefix), caller)
+        .await?
+        .ok_or_else(|| Problem::usage(format!("`{prefix}` is no bake-off or swarm")))
+}
+
+async fn direct(engine: &Arc<Engine>, group: &str, caller: Caller, command: GroupCommand) -> Result<GroupView> {
+    engine.command_group(&group_id(engine, group, &caller).await?, command, caller).await
 }
 
 fn rows(limit: Option<u32>) -> u32 {

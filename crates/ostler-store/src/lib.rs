@@ -1,6 +1,7 @@
 //! Ostler's state in SQLite. This crate keeps what it is given, and knows none of the rules.
 
 mod charges;
+mod groups;
 mod keys;
 mod operations;
 mod runs;
@@ -89,6 +90,16 @@ impl Store {
 
     pub fn exists(&self) -> bool {
         self.home.join(FILE).exists()
+    }
+
+    /// What SQLite finds wrong with the file.
+    pub fn damage(&self) -> Result<Vec<String>> {
+        let pages = self.strings("PRAGMA integrity_check(20)", [])?.into_iter().filter(|line| line != "ok");
+        let orphans = self.strings(
+            "SELECT 'a row of ' || \"table\" || ' has lost its ' || parent FROM pragma_foreign_key_check LIMIT 20",
+            [],
+        )?;
+        Ok(pages.chain(orphans).collect())
     }
 
     /// Every public key that this store has signed with.

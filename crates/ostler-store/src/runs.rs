@@ -21,8 +21,14 @@ impl Store {
     pub fn create_run(&self, run: &Run, intent: &Intent) -> Result<bool> {
         let order = &run.order;
         self.write(|db| {
-            let insert = "INSERT OR IGNORE INTO runs (id, repo, at_rest, state) VALUES (?, ?, 0, ?)";
-            if db.execute(insert, params![order.id, order.repo, serde_json::to_string(run)?])? == 0 {
+            let insert =
+                "INSERT OR IGNORE INTO runs (id, repo, created_at, in_group, at_rest, state) VALUES (?, ?, ?, ?, 0, ?)";
+            let group = order.group.as_ref().map(|place| &place.group);
+            if db.execute(
+                insert,
+                params![order.id, order.repo, order.created_at as i64, group, serde_json::to_string(run)?],
+            )? == 0
+            {
                 return Ok(false);
             }
             db.execute(
@@ -45,9 +51,14 @@ impl Store {
     pub fn commit(&self, run: &Run, step: &Step, actor: &str, at: Millis, moves_board: bool) -> Result<()> {
         let order = &run.order;
         self.write(|db| {
-            db.prepare_cached("UPDATE runs SET at_rest = ?, reason = ?, state = ? WHERE id = ?")?.execute(params![
+            db.prepare_cached(
+                "UPDATE runs SET at_rest = ?, reason = ?, agent = ?, delivered = coalesce(?, delivered), state = ? WHERE id = ?",
+            )?
+            .execute(params![
                 run.is_at_rest(),
                 run.reason.map(ostler_core::name_of),
+                order.agent,
+                run.has_delivered(),
                 serde_json::to_string(run)?,
                 order.id
             ])?;
@@ -63,6 +74,10 @@ impl Store {
             operations::append(db, Some(&order.id), actor, at, &step.events)?;
             if moves_board {
                 watches::change(db, &order.id, at, |watch| watch.follow(at, run))?;
+                if let Some(place) = &order.group {
+                    db.prepare_cached("UPDATE groups SET at_rest = 0 WHERE id = ? AND at_rest")?
+                        .execute([&place.group])?;
+                }
                 if let Some(original) = &order.reverts {
                     watches::change(db, original, at, |watch| watch.follow_revert(at, run))?;
                 }
@@ -122,6 +137,19 @@ impl Store {
         self.strings("SELECT id FROM runs WHERE NOT at_rest ORDER BY number", [])
     }
 
+    pub fn run_ids(&self) -> Result<Vec<String>> {
+        self.strings("SELECT id FROM runs ORDER BY number", [])
+    }
+
+    /// For each agent: how many of its runs were judged, and how many of those were verified.
+    pub fn deliveries(&self, repo: &str, since: Millis) -> Result<Vec<(String, u32, u32)>> {
+        let query = "SELECT agent, count(*), sum(delivered) FROM runs
+            WHERE repo = ? AND created_at >= ? AND delivered IS NOT NULL GROUP BY agent";
+        let db = self.connection();
+        let mut query = db.prepare_cached(query)?;
+        Ok(query.query_map(params![repo, since as i64], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?)
+    }
+
     pub fn note_pass(&self, repo: &str, check: &str, tree: &str, is_flaky: bool) -> Result<()> {
         let insert = "INSERT OR IGNORE INTO passes VALUES (?, ?, ?, ?)";
         self.write(|db| Ok(db.prepare_cached(insert)?.execute(params![repo, check, tree, is_flaky]).map(drop)?))
@@ -146,6 +174,6 @@ impl Store {
     }
 }
 
-fn parse(states: Vec<String>) -> Result<Vec<Run>> {
+pub(crate) fn parse<T: serde::de::DeserializeOwned>(states: Vec<String>) -> Result<Vec<T>> {
     states.iter().map(|state| Ok(serde_json::from_str(state)?)).collect()
 }

@@ -80,10 +80,14 @@ pub struct Model {
 const OUTPUT_TOKENS: u64 = 400;
 
 impl Model {
-    /// Each request takes the next step, and the last step repeats. An agent's side requests, such as for a title,
-    /// offer no tools; they get a few words, and take no step.
+    /// Each request takes the next step, and the last step repeats.
     pub fn following(steps: impl IntoIterator<Item = Step>) -> Self {
         let mut steps = VecDeque::from_iter(steps);
+        Self::acting(move |_| if steps.len() > 1 { steps.pop_front().unwrap() } else { steps[0].clone() })
+    }
+
+    /// An agent's side requests, such as for a title, offer no tools. They get a few words, and `script` gets the rest.
+    pub fn acting(mut script: impl FnMut(&Received) -> Step + Send + 'static) -> Self {
         Self::answering(move |request| {
             let is_agents =
                 request.headers.get("user-agent").is_some_and(|agent| !agent.as_bytes().starts_with(b"curl"));
@@ -91,8 +95,7 @@ impl Model {
                 () if is_agents && crate::replies::tool_names(&request.body).is_empty() => {
                     Step::say(r#"{"title": "A task", "complexity_reasoning": "small", "complexity_score": 5}"#)
                 }
-                () if steps.len() > 1 => steps.pop_front().unwrap(),
-                () => steps[0].clone(),
+                () => script(request),
             }
         })
     }

@@ -12,6 +12,8 @@ mod hooks;
 mod inventory;
 mod judge;
 mod layers;
+mod measure;
+mod planned;
 mod project;
 mod sbom;
 mod settings;

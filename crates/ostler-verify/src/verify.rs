@@ -38,6 +38,8 @@ pub struct Request<'a> {
     pub exception: Option<&'a Exception>,
     /// Tests whose failure a person has accepted for the whole repository.
     pub known_failures: &'a [String],
+    /// Of a governed run. Its tests are the oracle's.
+    pub plan: Option<&'a ostler_core::governed::Plan>,
 }
 
 /// The base's own run.
@@ -187,7 +189,8 @@ impl Verifier {
         verdict.patch = Some(ostler_git::digest(format!("{own_changes:?}")));
         (verdict.merged, verdict.tree) = (Some(merged.clone()), Some(tree.clone()));
 
-        let project = self.project(base).await?;
+        let mut project = self.project(base).await?;
+        request.plan.into_iter().for_each(|plan| project.follow(plan));
         let by_agent: Vec<Change> = changes
             .into_iter()
             .filter(|change| start == origin || own_changes.iter().any(|own| own.path == change.path))
@@ -264,6 +267,7 @@ impl Judging<'_> {
             last_frozen = Some(self.judge_against(reference, &own).await?);
         }
         self.guard_oracle().await?;
+        self.guard_plan(&own).await?;
         self.prove(&own, &references[0]).await?;
 
         for ((run, retried), mut findings) in own.iter().zip(retried).zip(failures) {
@@ -429,6 +433,19 @@ impl Judging<'_> {
         Ok(())
     }
 
+    async fn guard_plan(&mut self, own: &Suite) -> Result<()> {
+        let Some((plan, oracle)) = self.request.plan.zip(self.request.oracle) else { return Ok(()) };
+        self.verdict.findings.extend(match self.verifier.onto_base(self.request, oracle.commit).await? {
+            Merge::Clean { commit } => self.verifier.guard_plan(plan, &self.rules, &commit, self.own.tree, own).await?,
+            Merge::Conflict { .. } => vec![Finding::new(
+                FindingKind::Conflict,
+                "the planned tests",
+                "they conflict with the base, so they need a new plan",
+            )],
+        });
+        Ok(())
+    }
+
     /// Runs the candidate's tests on the base's code, to see which of them the change turns green.
     async fn prove(&mut self, own: &Suite, vouched: &str) -> Result<()> {
         let tree = self.verifier.compose(&self.rules, &self.base.tree, self.own.tree).await?.tree;
@@ -466,7 +483,11 @@ impl Judging<'_> {
         for finding in findings.iter_mut().filter(|finding| finding.kind.can_be_accepted()) {
             let is_known =
                 finding.kind == FindingKind::AlreadyFailing && self.request.known_failures.contains(&finding.subject);
-            finding.accepted = is_known || excepted.contains(&(class_of(finding.kind), &*finding.subject));
+            // A pattern is not enough to open a protected path.
+            let is_planned = finding.kind == FindingKind::ProtectedPath
+                && self.request.plan.is_some_and(|plan| plan.files.contains(&finding.subject));
+            finding.accepted =
+                is_known || is_planned || excepted.contains(&(class_of(finding.kind), &*finding.subject));
         }
     }
 

@@ -1,15 +1,13 @@
 //! What each command asks of the daemon, and prints.
 
-use std::io::{IsTerminal, Read};
-use std::path::{Path, PathBuf};
+use std::io::IsTerminal;
+use std::path::PathBuf;
 
 use ostler_core::supervisor::Command as RunCommand;
 use ostler_core::text;
 use ostler_core::verdict::Verdict;
-use ostler_engine::{
-    CheckRequest, CommandRequest, Cursor, Diagnosis, Health, Problem, Result, RunRequest, RunView, SpaceReport,
-    TASK_BYTES_MAX,
-};
+use ostler_engine::record::Archive;
+use ostler_engine::{CheckRequest, CommandRequest, Cursor, Diagnosis, Health, Problem, Result, RunView, SpaceReport};
 use ostler_server::{Init, Listing, Lookup};
 use serde_json::json;
 
@@ -29,7 +27,11 @@ pub struct Session {
 pub async fn execute(command: Command, output: Output) -> Result<Exit> {
     let places = Places::find()?;
     let mut session = Session { client: Client::new(places.clone())?, output };
+    if let Some(exit) = session.as_group(&command).await? {
+        return Ok(exit);
+    }
     match command {
+        Command::Many(command) => session.many(command).await,
         Command::Run(run) => session.run(*run).await,
         Command::List { all, limit } => session.list(all, limit).await,
         Command::Show(target) => session.show(target).await,
@@ -38,7 +40,10 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Attending(command) => session.attending(&places, command).await,
         Command::Logs { target, follow, full } => session.logs(target, follow, full).await,
         Command::Wait(target) => session.wait(target).await,
-        Command::Approve { answer, edit, edited } => session.approve(answer, edit, edited).await,
+        Command::Approve { answer, plan: Some(digest), .. } => {
+            session.answer(answer, RunCommand::Authorise { digest, by: String::new() }).await
+        }
+        Command::Approve { answer, edit, edited, .. } => session.approve(answer, edit, edited).await,
         Command::Reading(command) => Desk { places: &places, client: &mut session.client, output }.read(command).await,
         Command::Record(command) => Desk { places: &places, client: &mut session.client, output }.record(command).await,
         Command::Key(command) => Desk { places: &places, client: &mut session.client, output }.key(command).await,
@@ -47,8 +52,10 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Daemon(Daemon::Install) => service::install(&places, output),
         Command::Reject { answer, note } => session.answer(answer, RunCommand::Reject { note }).await,
         Command::Ship(answer) => session.answer(answer, RunCommand::Ship).await,
-        Command::Resume { answer, agent, caps } => {
-            let request = follow::request(&session.client, RunCommand::Resume { caps: (&caps).into() });
+        Command::Resume { skip, .. } if !skip.is_empty() => Err(Problem::usage("--skip is for a swarm")),
+        Command::Resume { answer, agent, caps, checkpoint, .. } => {
+            let request =
+                follow::request(&session.client, RunCommand::Resume { caps: (&caps).into(), checkpoint, step: None });
             session.answer_with(answer, CommandRequest { agent: agent.into(), ..request }).await
         }
         Command::Steer { target, message } => {
@@ -63,7 +70,8 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Init { check } => session.init(check).await,
         Command::Demo { no_sandbox } => demo::run(output, no_sandbox).await,
         Command::Forget => session.forget().await,
-        Command::Doctor => session.doctor().await,
+        Command::Doctor { state: Some(home) } => Ok(session.diagnose(&Archive::inspect(&home.unwrap_or(places.home)))),
+        Command::Doctor { state: None } => session.doctor().await,
         Command::Daemon(Daemon::Start) => session.daemon_status(true).await,
         Command::Daemon(Daemon::Status) => session.daemon_status(false).await,
         Command::Daemon(Daemon::Stop) => session.daemon_stop().await,
@@ -95,33 +103,13 @@ impl Session {
     }
 
     async fn run(&mut self, run: cli::Run) -> Result<Exit> {
-        let request = RunRequest {
-            caller: self.client.caller.clone(),
-            task: run.task_file.as_deref().map(read_task).transpose()?.unwrap_or_else(|| run.task.join(" ")),
-            id: crate::client::request_id(),
-            harness: run.harness,
-            agent: run.agent.into(),
-            fallback: run.fallback,
-            tier: run.tier,
-            quick: run.quick,
-            rounds: run.rounds,
-            caps: (&run.caps).into(),
-            include_dirty: run.include_dirty,
-            check: run.judging.check,
-            holdout: run.judging.holdout,
-            scope: run.judging.scope,
-            base: run.base,
-            land: run.publishing.land,
-            pr: run.publishing.pr(),
-            issue: run.issue,
-            no_sandbox: run.judging.no_sandbox,
-        };
+        let (detach, request) = (run.manner.detach, run.request(self.client.caller.clone())?);
         let started: RunView = self.client.post_until_answered("/v1/runs", &request).await?;
-        started.notes.iter().filter(|_| run.detach).for_each(|note| crate::output::progress(&text::plain(note)));
-        self.attend(started, Cursor::default(), run.detach).await
+        started.notes.iter().filter(|_| detach).for_each(|note| crate::output::progress(&text::plain(note)));
+        self.attend(started, Cursor::default(), detach).await
     }
 
-    async fn answer(&mut self, answer: Answer, command: RunCommand) -> Result<Exit> {
+    pub async fn answer(&mut self, answer: Answer, command: RunCommand) -> Result<Exit> {
         self.answer_with(answer, follow::request(&self.client, command)).await
     }
 
@@ -140,7 +128,11 @@ impl Session {
         let id = self.id(answer.target).await?;
         let cursor = follow::end_of_log(&mut self.client, &id).await?;
         let can_end_here = matches!(request.command, RunCommand::Reject { .. } | RunCommand::Approve);
-        let run = follow::send(&mut self.client, &id, request).await?;
+        let mut run = follow::send(&mut self.client, &id, request).await?;
+        // An answer that ends the run here first stops its harness.
+        if can_end_here && run.phase == ostler_core::lifecycle::Phase::AwaitingOracleApproval {
+            run = follow::follow(&mut self.client, &id, cursor, Attention::default()).await?;
+        }
         if can_end_here && run.phase.is_terminal() {
             self.report(&run);
             return Ok(Exit::Done);
@@ -280,9 +272,13 @@ impl Session {
 
     async fn doctor(&mut self) -> Result<Exit> {
         let found: Vec<Diagnosis> = self.client.post("/v1/doctor", &self.client.caller.clone()).await?;
+        Ok(self.diagnose(&found))
+    }
+
+    fn diagnose(&self, found: &[Diagnosis]) -> Exit {
         let ok = found.iter().all(|diagnosis| diagnosis.status != Health::Failed);
-        self.output.print(&json!({"ok": ok, "checks": found}), |_| render::diagnoses(&found));
-        Ok(if ok { Exit::Done } else { Exit::Failed })
+        self.output.print(&json!({"ok": ok, "checks": found}), |_| render::diagnoses(found));
+        if ok { Exit::Done } else { Exit::Failed }
     }
 
     async fn daemon_status(&mut self, start: bool) -> Result<Exit> {
@@ -319,23 +315,4 @@ impl Session {
         });
         Ok(Exit::Done)
     }
-}
-
-fn read_task(file: &Path) -> Result<String> {
-    let unreadable =
-        |error: std::io::Error| Problem::usage(format!("the task file {} cannot be read: {error}", file.display()));
-    let source: Box<dyn Read> = if file == Path::new("-") {
-        Box::new(std::io::stdin())
-    } else {
-        Box::new(std::fs::File::open(file).map_err(unreadable)?)
-    };
-    let mut bytes = Vec::new();
-    source.take(TASK_BYTES_MAX as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() > TASK_BYTES_MAX {
-        return Err(Problem::usage("the task is longer than 8 MiB"));
-    }
-    let task = String::from_utf8(bytes).map_err(|_| {
-        Problem::usage(format!("the task file {} is not UTF-8 text", file.display())).hint("Save it as UTF-8.")
-    })?;
-    Ok(task.trim_start_matches('\u{feff}').into())
 }

@@ -127,14 +127,20 @@ async fn ask(client: &mut Client, run: &RunView) -> Result<Option<Command>> {
     };
     let stat = client.get_bytes(&format!("/v1/runs/{}/diff?stat=true", run.id)).await?;
     let report = render::run(&RunView { next: Vec::new(), ..run.clone() });
+    let plan = run.governed.as_ref().filter(|_| question.kind == Decision::Plan);
+    plan.into_iter().for_each(|governed| progress(&render::plan(governed)));
     progress(&format!("\n{}\n{report}", text::plain(&String::from_utf8_lossy(&stat))));
     loop {
         match read_line("[y]es, [n]o, see the [d]iff, or Enter to decide later: ").await?.to_lowercase().as_str() {
+            "y" | "yes" if let Some(digest) = plan.and_then(|governed| governed.digest.clone()) => {
+                return Ok(Some(Command::Authorise { digest, by: String::new() }));
+            }
             "y" | "yes" => {
                 return Ok(Some(if question.kind == Decision::Ship { Command::Ship } else { Command::Approve }));
             }
             "n" | "no" => {
-                let otherwise = if question.kind == Decision::Tests { "none" } else { "end the run" };
+                let otherwise =
+                    if matches!(question.kind, Decision::Tests | Decision::Plan) { "none" } else { "end the run" };
                 let note = read_line(&format!("What should the agent put right? (Enter: {otherwise}) ")).await?;
                 return Ok(Some(Command::Reject { note: Some(note).filter(|note| !note.is_empty()) }));
             }
@@ -147,7 +153,7 @@ async fn ask(client: &mut Client, run: &RunView) -> Result<Option<Command>> {
     }
 }
 
-async fn read_line(prompt: &str) -> Result<String> {
+pub async fn read_line(prompt: &str) -> Result<String> {
     eprint!("{prompt}");
     let reading = tokio::task::spawn_blocking(|| std::io::stdin().lines().next().transpose());
     tokio::select! {

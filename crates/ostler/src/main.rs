@@ -12,10 +12,12 @@ mod follow;
 mod harness;
 mod landing;
 mod login;
+mod many;
 mod output;
 mod places;
 mod record;
 mod render;
+mod requests;
 mod service;
 
 use std::process::ExitCode;

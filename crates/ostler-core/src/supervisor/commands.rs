@@ -4,6 +4,7 @@ use ostler_protocol::{Frame, GateReply};
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Event, Link, Turn};
+use crate::governed::{Fact, Stage, Waiver};
 use crate::lifecycle::{Phase, Trigger};
 use crate::proposal::Approval;
 use crate::run::{Attempt, CapChanges, Decision, Landing, Reason, Save};
@@ -31,7 +32,22 @@ pub enum Command {
     Halt,
     Resume {
         caps: CapChanges,
+        /// Of a governed run: only from this very pause.
+        checkpoint: Option<String>,
+        /// Of a governed run: this stage alone.
+        step: Option<Stage>,
     },
+    /// Names the digest of a plan and its review.
+    Authorise {
+        digest: String,
+        by: String,
+    },
+    /// Ships a governed run, if every condition holds.
+    Accept {
+        by: String,
+        record_faults: Vec<String>,
+    },
+    Waive(Waiver),
     Abandon,
     Land,
     /// Approves a verified change for landing.
@@ -39,6 +55,12 @@ pub enum Command {
         by: String,
     },
     RollBack,
+}
+
+impl Command {
+    pub fn resume(caps: CapChanges) -> Self {
+        Self::Resume { caps, checkpoint: None, step: None }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -61,6 +83,9 @@ impl Turn<'_> {
     fn command(&mut self, command: Command) -> Result<(), Refusal> {
         self.step.events.push(Event::Command { command: command.clone() });
         let phase = self.run.phase;
+        if !phase.is_terminal() {
+            self.guard_governed(&command)?;
+        }
         match (command, self.run.decision()) {
             (Command::Land, _) if phase == Phase::Done => self.land(),
             (Command::Land, _) => return Err(self.refusal("has no verified change to land", "show")),
@@ -82,7 +107,23 @@ impl Turn<'_> {
                 self.reopen_for_steering();
             }
             (Command::Halt, _) => self.end(Reason::Halted, "halted by a person"),
-            (Command::Resume { caps }, _) if phase.is_paused() => self.resume(caps)?,
+            (Command::Resume { caps, step, .. }, _) if phase.is_paused() => {
+                self.allow(step);
+                self.resume(caps)?;
+            }
+            (Command::Authorise { digest, by }, Some(Decision::Plan)) => self.authorise(by, &digest)?,
+            (Command::Authorise { .. }, _) => return Err(self.refusal("has no plan that awaits authorisation", "show")),
+            (Command::Waive(waiver), _) => self.waive(waiver)?,
+            (Command::Accept { by, record_faults }, Some(Decision::Ship)) => self.accept(by, &record_faults)?,
+            (Command::Reject { note }, Some(Decision::Plan))
+                if self.run.governance.as_ref().is_some_and(|it| it.is_given) =>
+            {
+                self.end(Reason::Rejected, note.unwrap_or("a person rejected the plan".into()));
+            }
+            (Command::Reject { note }, Some(Decision::Plan)) => {
+                self.learn(Fact::Returned { objections: Vec::new() });
+                self.answer_gate(false, note, Vec::new());
+            }
             (Command::Resume { .. }, _) => return Err(self.refusal("is not paused", "wait")),
             (Command::Approve, Some(Decision::Tests)) => self.answer_gate(true, None, Vec::new()),
             (Command::ApproveEdited { commit, files }, Some(Decision::Tests)) => {
@@ -104,22 +145,26 @@ impl Turn<'_> {
             (Command::Approve, Some(Decision::Ship)) => {
                 return Err(self.refusal("waits to be shipped, not approved", "ship"));
             }
-            (Command::Ship, Some(Decision::Ship)) => {
-                self.apply(Trigger::Ship);
-                self.step.effects.push(Effect::Publish);
-            }
+            (Command::Ship, Some(Decision::Ship)) => self.ship(),
             (Command::Reject { note: None }, Some(_)) => self.end(Reason::Rejected, "rejected by a person"),
             (Command::Reject { note: Some(note) }, Some(_)) => {
                 self.run.corrections.push(format!("A person rejected the change: {note}"));
                 self.run.attempt = Attempt::Due;
                 self.resume(CapChanges::default())?;
             }
-            (Command::Ship, _) => return Err(self.refusal("is not waiting to be shipped", "show")),
-            (Command::Approve | Command::Reject { .. }, None) => {
+            (Command::Ship | Command::Accept { .. }, _) => {
+                return Err(self.refusal("is not waiting to be shipped", "show"));
+            }
+            (Command::Approve | Command::Reject { .. }, _) => {
                 return Err(self.refusal("has nothing that a person can approve or reject", "show"));
             }
         }
         Ok(())
+    }
+
+    pub(super) fn ship(&mut self) {
+        self.apply(Trigger::Ship);
+        self.step.effects.push(Effect::Publish);
     }
 
     fn endorse(&mut self, by: String) -> Result<(), Refusal> {
@@ -137,7 +182,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn refusal(&self, problem: &str, next_command: &str) -> Refusal {
+    pub(super) fn refusal(&self, problem: &str, next_command: &str) -> Refusal {
         let (id, phase) = (&self.run.order.id, self.run.phase);
         Refusal {
             problem: format!("run {id} {problem} (its phase is {phase})"),
@@ -152,6 +197,9 @@ impl Turn<'_> {
         let raise = |problem: String, flag: String| {
             Err(Refusal { problem: format!("run {id} {problem}"), remedy: format!("ostler resume {id} {flag}") })
         };
+        if run.out_of_attempts() && run.governance.is_some() {
+            return Err(self.refusal("is governed, so no attempt can be added", "show"));
+        }
         if run.out_of_attempts() || run.attempts > caps.attempts {
             let used = text::count(run.attempts as usize, "attempt");
             return raise(format!("has used {used}"), format!("--attempts {}", run.attempts + 1));
@@ -180,7 +228,7 @@ impl Turn<'_> {
         }
     }
 
-    fn answer_gate(&mut self, approved: bool, note: Option<String>, edited_test_files: Vec<String>) {
+    pub(super) fn answer_gate(&mut self, approved: bool, note: Option<String>, edited_test_files: Vec<String>) {
         self.run.oracle_frozen = approved;
         if approved {
             self.run.oracle.iter_mut().for_each(|oracle| oracle.approved_by_person = true);
@@ -189,7 +237,8 @@ impl Turn<'_> {
         } else {
             self.run.oracle = None;
             let note = note.unwrap_or_else(|| "no reason was given".into());
-            self.run.corrections.push(format!("A person rejected the tests: {note}"));
+            let what = if self.run.governance.is_some() { "plan" } else { "tests" };
+            self.run.corrections.push(format!("A person rejected the {what}: {note}"));
             self.apply(Trigger::OracleRejected);
         }
         if self.run.link == Link::Idle {

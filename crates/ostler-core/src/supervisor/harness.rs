@@ -125,8 +125,12 @@ impl Turn<'_> {
             }
             (Observation::OracleFrozen { test_files, needs_approval }, Phase::Spec) => {
                 let commit = self.run.work.head.clone();
-                self.run.oracle =
-                    Some(Oracle { commit, files: test_files, summary: String::new(), approved_by_person: false });
+                self.run.oracle = Some(Oracle {
+                    commit,
+                    files: test_files,
+                    effort: (self.run.spend, self.run.elapsed_ms),
+                    ..Oracle::default()
+                });
                 if needs_approval || self.person_approves_tests() {
                     self.live()?.gate_due = true;
                 } else {
@@ -167,7 +171,8 @@ impl Turn<'_> {
                 Some(file) => format!("The reviewer blocked the change: {} ({file})", found.title),
                 None => format!("The reviewer blocked the change: {}", found.title),
             };
-            self.run.corrections = blockers.map(describe).collect();
+            // A governed run keeps its own list of them.
+            self.run.corrections = blockers.filter(|_| self.run.governance.is_none()).map(describe).collect();
             self.correct(Trigger::ReviewFinished { gate_met: false });
         } else if self.run.order.quick {
             self.apply(Trigger::ReviewFinished { gate_met: true });
@@ -195,7 +200,8 @@ impl Turn<'_> {
         let used = text::count(self.run.attempts as usize, "attempt");
         let what =
             if self.run.attempts == 0 { "it does not pass".into() } else { format!("still not right after {used}") };
-        let open = self.run.corrections.iter().take(5).filter_map(|correction| correction.lines().next());
+        let corrections = self.run.all_corrections();
+        let open = corrections.iter().take(5).filter_map(|correction| correction.lines().next());
         let open: Vec<&str> = open.collect();
         self.end(Reason::AttemptsExhausted, format!("{what}\n{}", open.join("\n")));
     }
@@ -216,10 +222,10 @@ impl Turn<'_> {
         let phase = self.run.phase;
         let Some(live) = self.live() else { return };
         match (request, phase) {
-            (Request::Brief, Phase::Spec | Phase::Building) => {
+            (Request::Brief, Phase::Spec | Phase::Building | Phase::Checking | Phase::Reviewing) => {
                 let brief = Brief {
                     work_due: self.run.attempt != Attempt::Built,
-                    corrections: self.run.corrections.clone(),
+                    corrections: self.run.all_corrections(),
                     frozen_files: self.run.oracle.iter().flat_map(|oracle| oracle.files.clone()).collect(),
                 };
                 self.step.effects.push(Effect::Reply(Frame::reply(id, brief).into()));

@@ -4,17 +4,21 @@
 //! [`Input::Restarted`] issues again whichever ones a dead driver may have left undone.
 
 mod commands;
+mod governed;
 mod harness;
 mod results;
 #[cfg(test)]
 mod tests;
 
 pub use commands::{Command, Refusal};
+pub use governed::DIGEST_CHARS_MIN;
 pub use harness::ineligible;
 use ostler_protocol::{Frame, Hello, Inbound, ReviewFinding};
 use serde::{Deserialize, Serialize};
 
+use crate::governed::Fact;
 use crate::lifecycle::{Phase, Trigger};
+use crate::mark::{Mark, SignedMark};
 use crate::money::Spend;
 use crate::proposal::{Placed, Pull};
 use crate::run::{Landing, Reason, Run, Save, Unmet, Waiting};
@@ -90,6 +94,8 @@ pub enum Input {
     HandedTo(String),
     /// An agent is about to work on a subscription.
     Unmetered,
+    Governed(Fact),
+    Marked(Box<SignedMark>),
     Tick,
     /// The previous driver died, and with it any keys that the run needs.
     Restarted {
@@ -147,6 +153,9 @@ pub enum Event {
     Attested { commit: String, paths: Vec<String> },
     Swept { session: String, events: u64 },
     KeyRotated { key: String },
+    Governed(Fact),
+    Marked(Mark),
+    Group { id: String, what: String },
 }
 
 impl Event {
@@ -217,10 +226,12 @@ impl Reason {
         use Reason::*;
         match self {
             UsdCap | TokenCap | TimeCap | DailyCap => Trigger::Interrupted,
-            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull | Steered => {
+            Stalled | HarnessLost | AgentKilled | ProviderFailed | NeedsKey | DiskFull | Steered | Step => {
                 Trigger::Interrupted
             }
             Tampering | AttemptsExhausted | ChecksUnrunnable | MergeConflict | ReviewMissing => Trigger::Stuck,
+            PlanBlocked | ToolchainChanged | NotAccepted => Trigger::Stuck,
+            PlanRefused | Outrun => Trigger::Fatal,
             AwaitingShip => Trigger::Verified { awaits_ship: true },
             PublishFailed => Trigger::Dirty,
             Halted => Trigger::Halt,
@@ -310,6 +321,11 @@ impl Turn<'_> {
                 self.step.events.push(Event::Handoff { from, to: agent });
             }
             Input::Unmetered => self.run.soft_caps = true,
+            Input::Governed(fact) => self.learn(fact),
+            Input::Marked(signed) => {
+                self.step.events.push(Event::Marked(signed.mark.clone()));
+                self.run.marks.push(*signed);
+            }
             Input::Tick => self.tick(),
             Input::Restarted { needs_key } => self.restarted(needs_key),
             Input::Saved(save) => self.saved(save),
@@ -396,6 +412,7 @@ impl Turn<'_> {
         self.step.events.push(Event::Phase { to, reason, detail: detail.clone() });
         (self.run.phase, self.run.reason, self.run.detail) = (to, reason, detail);
         self.run.waiting = None;
+        self.run.governance.iter_mut().for_each(|governance| governance.pauses += u32::from(to.is_paused()));
         true
     }
 

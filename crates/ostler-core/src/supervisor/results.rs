@@ -38,6 +38,11 @@ impl Turn<'_> {
             self.run.attempt = Attempt::Due;
             self.run.corrections = self.run.corrections_for(&verdict);
         }
+        let sealed = self.run.governance.as_mut().and_then(|governance| governance.sealed.as_mut());
+        sealed
+            .into_iter()
+            .filter(|sealed| sealed.commit == verdict.head)
+            .for_each(|sealed| sealed.verdict = Some(verdict.clone()));
         self.record(verdict);
         match (outcome, asked_by, phase) {
             (Outcome::Tampered, ..) => self.end(Reason::Tampering, summary),
@@ -54,6 +59,7 @@ impl Turn<'_> {
                 self.end(Reason::HarnessFailed, "a change was claimed, and against the base there is none")
             }
             (Outcome::Rejected, None, _) => self.correct(Trigger::Rejected),
+            (Outcome::Verified, None, _) if self.run.governance.is_some() => self.offer_for_acceptance(),
             (Outcome::Verified, None, _) if self.run.order.tier == Tier::Ship => {
                 self.end(Reason::AwaitingShip, "the change is verified, and waits for a person to ship it");
             }

@@ -210,7 +210,7 @@ impl World {
     fn more(&self) -> Command {
         let caps = self.run.caps;
         let (usd, time_ms) = (Some(MicroUsd(caps.usd.0 + 500)), Some(caps.time_ms + 600_000));
-        Command::Resume { caps: CapChanges { usd, time_ms, attempts: Some(caps.attempts + 1), tokens: None } }
+        Command::resume(CapChanges { usd, time_ms, attempts: Some(caps.attempts + 1), tokens: None })
     }
 
     /// A person who wants the run to finish.
@@ -233,7 +233,7 @@ impl World {
             9 => Command::Ship,
             10 => Command::Land,
             11 | 12 => Command::Steer { message: "and this".into() },
-            13 => Command::Resume { caps: CapChanges::default() },
+            13 => Command::resume(CapChanges::default()),
             14 => self.more(),
             _ => {
                 let again = self.random.choice(self.sent.iter().rev().take(8)).cloned();

@@ -22,7 +22,7 @@ pub use processes::agent_process;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, CommandRequest, Engine, Problem, Result, now};
+use crate::{Caller, CommandRequest, Engine, GroupCommand, Problem, Result, now};
 
 /// More than a person can see to.
 const ITEMS_MAX: u32 = 500;
@@ -30,11 +30,13 @@ const ITEMS_MAX: u32 = 500;
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct InboxItem {
     pub id: String,
-    /// `permission` or `question`; a run's `start`, `tests`, `exception` or `ship`; or, with nothing to answer here,
-    /// `terminal`, `not_landed` or `error`.
+    /// `permission` or `question`; a run's `start`, `tests`, `plan`, `exception` or `ship`; a swarm's `lanes`; or, with nothing
+    /// to answer here, a bake-off's `pick`, `terminal`, `not_landed` or `error`.
     pub kind: String,
     pub level: Level,
     pub run: Option<String>,
+    /// Set where it is a bake-off's or a swarm's own.
+    pub group: Option<String>,
     pub session: Option<String>,
     pub agent: String,
     pub title: String,
@@ -51,6 +53,7 @@ pub fn items_of(watch: &Watch) -> Vec<InboxItem> {
         kind: kind.into(),
         level: attention.level,
         run: watch.run.clone(),
+        group: Some(watch.id.clone()).filter(|id| ostler_core::group::is_group_id(id)),
         session: watch.session.clone(),
         agent: watch.agent.clone(),
         title: watch.title.clone(),
@@ -79,7 +82,12 @@ pub fn items_of(watch: &Watch) -> Vec<InboxItem> {
             };
             // Each decision has its own id, so that a repeated answer cannot fall on the run's next one.
             let id = if watch.decision.is_some() { format!("{}-{}", watch.id, watch.alerts) } else { watch.id.clone() };
-            item(&id, &watch.decision.map_or(otherwise.into(), name_of), attention, watch.decision.is_some())
+            item(
+                &id,
+                &watch.decision.map_or(otherwise.into(), name_of),
+                attention,
+                watch.decision.is_some_and(|decision| decision != Decision::Pick),
+            )
         });
     asked.chain(standing).collect()
 }
@@ -161,7 +169,11 @@ impl Engine {
     pub async fn answer(self: &Arc<Self>, prefix: &str, text: &str, caller: Caller) -> Result<InboxItem> {
         self.require_person(&caller)?;
         let mut matching = self.inbox()?;
-        matching.retain(|item| item.id.starts_with(prefix) && !prefix.is_empty());
+        // What follows the dash tells one decision from the next, so it cannot be shortened.
+        let is_whole = |item: &InboxItem| {
+            item.id == prefix || !prefix.trim_start_matches("b-").trim_start_matches("s-").contains('-')
+        };
+        matching.retain(|item| item.id.starts_with(prefix) && !prefix.is_empty() && is_whole(item));
         let gone = || {
             Problem::refused(format!(
                 "`{prefix}` is not one open request; it may have been answered, or have timed out"
@@ -181,7 +193,10 @@ impl Engine {
             (_, "deny") => Answer::Deny,
             _ => return Err(Problem::usage("the answer must be `allow` or `deny`")),
         };
-        if let Some(run) = item.run.as_ref().filter(|run| item.id.starts_with(&format!("{run}-"))) {
+        if let Some(group) = &item.group {
+            let command = if answer == Answer::Allow { GroupCommand::Approve } else { GroupCommand::Abandon };
+            self.command_group(group, command, caller).await?;
+        } else if let Some(run) = item.run.as_ref().filter(|run| item.id.starts_with(&format!("{run}-"))) {
             let command = match answer {
                 Answer::Allow if item.kind == name_of(Decision::Ship) => Command::Ship,
                 Answer::Allow => Command::Approve,

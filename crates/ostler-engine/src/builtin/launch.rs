@@ -82,6 +82,7 @@ impl Harness<'_> {
         let resume = sitting.agents_session.as_deref();
         let launch = agent.launch(&Setting {
             model: agent.model.as_deref(),
+            effort: agent.effort.as_deref(),
             resume,
             workspace: &inside,
             gateway: &job.environment,
@@ -98,6 +99,7 @@ impl Harness<'_> {
             ("OSTLER_STAGE", stage),
             ("OSTLER_SUMMARY", file(SUMMARY_FILE)),
             ("OSTLER_FINDINGS", file(FINDINGS_FILE)),
+            (sitting.stage.product().0, file(sitting.stage.product().1)),
             ("OSTLER_BIN", sandbox.ostler().display().to_string()),
             (AskFile::VARIABLE, exchange.display().to_string()),
         ];
@@ -115,7 +117,7 @@ impl Harness<'_> {
 
     async fn full_prompt(&self, run: &Run, sitting: &Sitting<'_>, exchange: &Path) -> Flow<String> {
         let mut inherited = None;
-        if let Some(earlier) = run.taken_over_from.as_deref().filter(|_| sitting.stage != Stage::Review) {
+        if let Some(earlier) = run.taken_over_from.as_deref().filter(|_| sitting.stage.is_author()) {
             let work = run.work.draft.as_ref().unwrap_or(&run.work.head);
             let diff = self.context.verifier.mirror.diff(&run.order.start, work, false).await?;
             inherited =
@@ -136,8 +138,9 @@ impl Harness<'_> {
                 || !run.work.aside.is_empty()
                 || run.work.head != *began_at && sitting.brief.corrections.is_empty(),
             inherited,
+            governance: run.governance.as_deref(),
             summary_file: &exchange.join(SUMMARY_FILE),
-            findings_file: &exchange.join(FINDINGS_FILE),
+            product_file: &exchange.join(sitting.stage.product().1),
         }))
     }
 }

@@ -2,8 +2,11 @@
 //!
 //! It speaks the harness protocol like any other, over a channel in memory. The supervisor bounds its loop.
 
+mod governed_prompts;
+mod judging;
 mod launch;
 mod peer;
+mod planning;
 mod prompts;
 mod reading;
 mod review;
@@ -12,6 +15,7 @@ mod watch;
 
 use std::sync::Arc;
 
+use ostler_core::group::SPLITTING;
 use ostler_core::run::Tier;
 use ostler_core::text;
 use ostler_protocol::{
@@ -68,13 +72,20 @@ impl Harness<'_> {
     async fn work(&self) -> Flow<UnitResult> {
         self.peer.observe(Observation::Provisioned).await;
         let Empty {} = self.peer.ask(method::PREPARE, Empty {}).await?;
+        let is_governed = self.driver.run().governance.is_some();
         if !self.order.resume.is_some_and(|resume| resume.oracle_frozen) {
-            while !self.specify().await? {}
+            while !(if is_governed { self.plan().await? } else { self.specify().await? }) {}
         }
         let mut round = 0;
         loop {
             self.build().await?;
-            let Checked { observation } = self.peer.ask(method::CHECK, Empty {}).await?;
+            if is_governed {
+                self.seal().await?;
+            }
+            let Checked { mut observation } = self.peer.ask(method::CHECK, Empty {}).await?;
+            if is_governed && observation == Observation::ChecksPassed && !self.validate().await? {
+                observation = Observation::ChecksFailed;
+            }
             self.peer.observe(observation.clone()).await;
             match observation {
                 Observation::ChecksPassed => round += 1,
@@ -83,9 +94,13 @@ impl Harness<'_> {
                 }
                 _ => continue,
             }
-            let findings = if self.driver.run().order.quick { Vec::new() } else { self.review(round).await? };
+            let (findings, open) = match self.driver.run().order.quick {
+                true => (Vec::new(), 0),
+                false if is_governed => self.review_sealed(round).await?,
+                false => (self.review(Stage::Review, round, &[]).await?.0, 0),
+            };
             let unresolved_blockers =
-                findings.iter().filter(|finding| finding.severity == Severity::Blocker).count() as u32;
+                findings.iter().filter(|finding| finding.severity == Severity::Blocker).count().max(open) as u32;
             for finding in findings {
                 self.peer.notify(method::EVENT, UnitEvent::Finding(finding)).await;
             }
@@ -129,7 +144,19 @@ impl Harness<'_> {
 
     async fn build(&self) -> Flow<()> {
         let brief: Brief = self.peer.ask(method::BRIEF, Empty {}).await?;
-        if brief.work_due {
+        let run = self.driver.run();
+        if let Some(place) = run.order.group.as_ref().filter(|_| run.is_member(SPLITTING)) {
+            let (engine, id) = (&self.driver.engine, &place.group);
+            if !engine.has_lanes(id)? {
+                self.product(Stage::Split, &[], |text| async move {
+                    Ok(engine.take_lanes(id, &self.context.redact(&text)).await?)
+                })
+                .await?;
+            }
+        } else if brief.work_due {
+            if run.governance.is_some() {
+                self.enter(ostler_core::governed::Stage::Author).await?;
+            }
             self.run_stage(Stage::Build, &brief).await?;
         }
         self.peer.observe(Observation::BuildFinished).await;

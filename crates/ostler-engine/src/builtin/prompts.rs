@@ -4,6 +4,7 @@ use std::path::Path;
 
 use ostler_protocol::Brief;
 
+use super::governed_prompts as governed;
 use super::stage::Stage;
 
 pub(super) struct Situation<'a> {
@@ -22,7 +23,8 @@ pub(super) struct Situation<'a> {
     /// The agent that began the work, and the start of its diff.
     pub inherited: Option<(&'a str, String)>,
     pub summary_file: &'a Path,
-    pub findings_file: &'a Path,
+    pub product_file: &'a Path,
+    pub governance: Option<&'a ostler_core::governed::Governance>,
 }
 
 const SPEC: &str = "\
@@ -36,7 +38,7 @@ const BUILD: &str = "\
 Do the task above, in this repository.
 
 - The result is verified independently: the tests run again as they were before you began, in a fresh sandbox. Deleting,
-  skipping or weakening a test, or changing how tests run, stops the run. You may add tests.
+  skipping or weakening a test, or changing how tests run, stops the run.
 - Leave CI definitions, hooks, agent settings and ostler.toml alone, unless the task is about them.
 - If you cannot do the task, say so. Do not make it look done.";
 
@@ -53,6 +55,10 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
         Stage::Spec => SPEC,
         Stage::Build => BUILD,
         Stage::Review => REVIEW,
+        Stage::Plan => governed::PLAN,
+        Stage::PlanReview => governed::PLAN_REVIEW,
+        Stage::Validate => governed::VALIDATE,
+        Stage::Split => governed::SPLIT,
     };
     let mut prompt = format!("{task}\n\n---\n\n{role}");
     let mut add = |paragraph: std::fmt::Arguments<'_>| prompt += &format!("\n\n{paragraph}");
@@ -67,13 +73,24 @@ pub(super) fn prompt(situation: &Situation<'_>) -> String {
     if situation.subfolder != Path::new("") {
         add(format_args!("The task was given from the folder `{}`.", situation.subfolder.display()));
     }
-    if situation.stage == Stage::Review {
+    match situation.governance.map(|governance| governed::about_the_plan(governance, situation.stage)) {
+        Some(Some(plan)) => add(format_args!("{plan}")),
+        None if situation.stage == Stage::Build => add(format_args!("You may add tests.")),
+        _ => {}
+    }
+    if matches!(situation.stage, Stage::Plan | Stage::Validate | Stage::Split) {
+        add(format_args!("${} is {}.", situation.stage.product().0, situation.product_file.display()));
+    }
+    if matches!(situation.stage, Stage::Review | Stage::PlanReview) {
         add(format_args!(
             "`git diff {base_branch}...HEAD` shows the change. Write your findings to {} (also in $OSTLER_FINDINGS) as a JSON array of \
              {{\"severity\": \"blocker\" | \"minor\" | \"info\", \"title\": \"one sentence\", \"file\": \"optional path\"}}. A blocker \
              sends the change back, so keep it for real faults. Write [] if you find nothing: without the file there is no review.\n",
-            situation.findings_file.display()
+            situation.product_file.display()
         ));
+    }
+    if !situation.stage.is_author() {
+        brief.corrections.iter().for_each(|fault| add(format_args!("The last answer could not be used: {fault}.")));
         return prompt;
     }
     if !situation.scope.is_empty() {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ostler_core::governed::Role;
 use ostler_core::run::{Reason, Run, WaitCause, Waiting};
 use ostler_core::supervisor::Input;
 use ostler_core::text;
@@ -27,11 +28,41 @@ const AUTOSAVE_EVERY: Duration = Duration::from_secs(15);
 const RATE_LIMIT_WAIT_MAX: Duration = Duration::from_secs(25 * 60 * 60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 pub(super) enum Stage {
     Spec,
     Build,
     Review,
+    Plan,
+    PlanReview,
+    Validate,
+    Split,
+}
+
+impl Stage {
+    /// Its work is kept. Any other has a copy that is thrown away.
+    pub fn is_author(self) -> bool {
+        matches!(self, Self::Spec | Self::Build | Self::Plan)
+    }
+
+    /// The variable that names the file for its answer, and that file's name.
+    pub fn product(self) -> (&'static str, &'static str) {
+        if matches!(self, Self::Plan | Self::Split) {
+            ("OSTLER_PLAN", "plan.toml")
+        } else {
+            ("OSTLER_FINDINGS", FINDINGS_FILE)
+        }
+    }
+
+    fn role(self) -> Role {
+        match self {
+            Self::Spec | Self::Plan | Self::Split => Role::Planner,
+            Self::PlanReview => Role::PlanReviewer,
+            Self::Build => Role::Author,
+            Self::Validate => Role::Validator,
+            Self::Review => Role::Reviewer,
+        }
+    }
 }
 
 impl Harness<'_> {
@@ -39,14 +70,15 @@ impl Harness<'_> {
     pub(super) async fn run_stage(&self, stage: Stage, brief: &Brief) -> Flow<(Workspace, String)> {
         loop {
             let (run, launch) = (self.driver.run(), self.driver.engine.launch(&self.order.unit_id)?);
-            let login = launch.agent.login(&self.driver.engine.home);
+            let agent = launch.cast.get(&stage.role()).unwrap_or(&launch.agent);
+            let login = agent.login(&self.driver.engine.home);
             let _turn = self.take_turn_at(login.as_ref()).await?;
             let workspace = self.while_alive(self.workspace(&run, stage)).await??;
             let mut sitting = Sitting {
                 stage,
                 brief,
                 workspace: &workspace,
-                agent: &launch.agent,
+                agent,
                 has_fallback: launch.fallback.is_some(),
                 meter: login.map(SoftMeter::new),
                 agents_session: None,
@@ -99,7 +131,7 @@ impl Harness<'_> {
     /// One agent's sessions in one workspace. It carries on there after a person's message or a rate limit.
     async fn sit(&self, sitting: &mut Sitting<'_>) -> Flow<Ending> {
         let mut waited = Duration::ZERO;
-        let (workspace, is_author) = (sitting.workspace, sitting.stage != Stage::Review);
+        let (workspace, is_author) = (sitting.workspace, sitting.stage.is_author());
         loop {
             let run = self.driver.run();
             let saver = Saver { context: self.context, run: &run, checkout: &workspace.checkout };
@@ -108,6 +140,9 @@ impl Harness<'_> {
             }
             let session =
                 Session::open(self.driver, self.context, &sitting.agent.name, &ostler_core::name_of(sitting.stage))?;
+            if run.governance.is_some() {
+                session.seat(sitting.stage.role())?;
+            }
             let ending = tokio::select! {
                 ending = self.session(&run, sitting, &session) => ending,
                 () = self.autosave(&saver, &run), if is_author => unreachable!("autosaving never ends"),
@@ -170,7 +205,7 @@ impl Harness<'_> {
     async fn workspace(&self, run: &Run, stage: Stage) -> crate::Result<Workspace> {
         self.driver.set_step(None);
         let project = self.context.base_project(&run.order.base_branch).await?;
-        let draft = run.work.draft.as_deref().filter(|_| stage != Stage::Review);
+        let draft = run.work.draft.as_deref().filter(|_| stage.is_author());
         let placement = Placement {
             head: &run.work.head,
             draft,
@@ -196,7 +231,7 @@ impl Harness<'_> {
     /// The agent's own line, made fit for a commit subject, or else the task's.
     fn summary(&self, workspace: &Workspace, run: &Run, stage: Stage) -> String {
         let written = read_untrusted(&workspace.scratch.exchange().join(SUMMARY_FILE), 16 << 10).unwrap_or_default();
-        let fallback = format!("{}{}", if stage == Stage::Spec { "Add tests: " } else { "" }, run.order.title);
+        let fallback = format!("{}{}", if stage != Stage::Build { "Add tests: " } else { "" }, run.order.title);
         text::subject(&self.context.verifier.redactor.redact(&written)).or(text::subject(&fallback)).unwrap_or_default()
     }
 }

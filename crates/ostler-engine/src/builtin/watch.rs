@@ -12,7 +12,6 @@ use tokio::time::Instant;
 
 use super::launch::Sitting;
 use super::reading::{LAST_WORDS_BYTES, Reading, STDERR, STDOUT};
-use super::stage::Stage;
 use super::{Flow, Harness};
 use crate::agent::{AgentChoice, AgentKind};
 use crate::now;
@@ -96,7 +95,7 @@ impl Harness<'_> {
                 () = self.peer.closed(), if is_running => stop = Some(Some(Ending::Stopped)),
                 () = until(linger_until), if is_running => stop = Some(None),
                 Ok(()) = alarms.changed(), if is_running => stop = self.ending_for(alarms.borrow().clone(), agent).map(Some),
-                Ok(()) = changes.changed(), if is_running && sitting.stage != Stage::Review => {
+                Ok(()) = changes.changed(), if is_running && sitting.stage.is_author() => {
                     stop = (self.driver.steering_count() > sitting.steering_given).then_some(Some(Ending::Steered));
                 }
             }
@@ -148,7 +147,14 @@ impl Harness<'_> {
 
     fn meter_softly(&self, sitting: &mut Sitting<'_>, session: &Session) {
         let news = sitting.meter.iter_mut().flat_map(|meter| meter.news(&self.context.config.prices));
-        news.for_each(|(model, spent)| session.charge_after_the_fact(model, spent));
+        for (model, spent) in news {
+            sitting
+                .agent
+                .provider()
+                .into_iter()
+                .for_each(|provider| session.answered_by(provider, &text::head(&self.context.redact(&model), 100)));
+            session.charge_after_the_fact(model, spent);
+        }
     }
 
     fn ending_for(&self, alarm: Option<Alarm>, agent: &AgentChoice) -> Option<Ending> {

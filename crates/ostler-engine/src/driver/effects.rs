@@ -102,7 +102,15 @@ impl Driver {
 
     async fn verify(&self) -> Result<Verdict> {
         let (run, context) = (self.run(), self.context().await?);
-        let verdict = self.verify_on(&context, &run, &context.base_tip(&run.order.base_branch).await?).await?;
+        let (mirror, mut base) = (&context.verifier.mirror, context.base_tip(&run.order.base_branch).await?);
+        // What is sealed is judged as it is. Landing judges it again, merged.
+        if run.governance.is_some() {
+            base = match mirror.merge_base(&base, &run.work.head).await? {
+                Some(merged_in) if mirror.descends_from(&merged_in, &run.order.base).await? => merged_in,
+                _ => run.order.base.clone(),
+            };
+        }
+        let verdict = self.verify_on(&context, &run, &base).await?;
         if run.verdict.as_ref() != Some(&verdict) {
             self.record_checks(&run, &verdict)?;
         }
@@ -135,6 +143,7 @@ impl Driver {
             holdout: site.holdout.as_deref(),
             scope: &site.scope,
             exception: run.exception.as_ref(),
+            plan: run.governance.as_ref().and_then(|governance| governance.plan.as_ref()),
             known_failures: &self.engine.store.known_failures(&order.repo)?,
         };
         self.set_step(Some("running the checks in a fresh sandbox".into()));

@@ -56,7 +56,7 @@ impl Engine {
         if let Some(driver) = drivers.get(id).and_then(std::sync::Weak::upgrade) {
             return Ok(driver);
         }
-        let run = self.store.run(id)?.ok_or_else(|| Problem::usage(format!("there is no run `{id}`")))?;
+        let run = self.stored_run(id)?;
         let driver = Arc::new(Driver {
             engine: self.clone(),
             // Requests that a dead daemon left in flight are about to be charged.
@@ -131,6 +131,9 @@ impl Driver {
             let _ = self.engine.store.forget_old_pages();
         }
         state.lost_touch = None;
+        let moves_group =
+            moves_board || run.is_at_rest() != state.run.is_at_rest() || run.oracle_frozen != state.run.oracle_frozen;
+        run.order.group.iter().filter(|_| moves_group).for_each(|place| self.engine.nudge(&place.group));
         state.run = run;
         step.effects.into_iter().for_each(|effect| self.perform(&mut state, effect));
         self.set_timer(&mut state, now);
@@ -280,16 +283,7 @@ impl Driver {
     }
 
     pub async fn fresh_context(&self) -> Result<Context> {
-        let (launch, caller) = (self.engine.launch(&self.run().order.id)?, self.caller());
-        let config = Config::load(&launch.site.config_file)?;
-        let verifier = self.engine.verifier(&launch.site, &config, &caller.clone().unwrap_or_default()).await?;
-        let upstreams = caller
-            .as_ref()
-            .filter(|_| launch.accounts.is_some())
-            .map(Caller::upstreams)
-            .transpose()?
-            .unwrap_or_default();
-        Ok(Context { launch, config, verifier, upstreams })
+        self.engine.context_for(self.engine.launch(&self.run().order.id)?, self.caller().as_ref()).await
     }
 
     pub fn caller(&self) -> Option<Caller> {
@@ -308,8 +302,12 @@ impl Driver {
     }
 
     pub fn remember(&self, caller: Caller) {
-        let id = self.run().order.id;
-        lock(&self.engine.callers).insert(id, caller);
+        let (order, mut callers) = (self.run().order, lock(&self.engine.callers));
+        if let Some(place) = order.group {
+            callers.entry(place.group).or_insert_with(|| caller.clone());
+        }
+        callers.insert(order.id, caller);
+        drop(callers);
         *lock(&self.context) = None;
     }
 
@@ -318,7 +316,7 @@ impl Driver {
     pub async fn meet(&self, caller: Caller, command: &Command) -> Result<()> {
         let run = self.run();
         if matches!(command, Command::Land) && run.phase == Phase::Done
-            || matches!(command, Command::Ship) && run.pull.is_some()
+            || matches!(command, Command::Ship | Command::Accept { .. }) && run.pull.is_some()
         {
             return self.meet_to_land(caller);
         }

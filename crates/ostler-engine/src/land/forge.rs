@@ -384,6 +384,10 @@ impl Engine {
             let problem = Problem::refused(format!("run {id} is not a verified change that waits to land"));
             return Err(problem.hint(format!("`ostler show {id}` says what can be done with it.")));
         }
+        self.require_winner(&run)?;
+        if run.is_lane() {
+            return Err(Problem::refused(format!("run {id} is a lane, and its swarm is published as a whole")));
+        }
         driver.meet_to_land(caller.clone())?;
         if run.pull.is_none() {
             let mut context = driver.fresh_context().await?;
@@ -398,7 +402,8 @@ impl Engine {
 
     /// Looks at the open pull requests whose tokens are still in memory.
     pub(crate) async fn follow_pulls(self: &Arc<Self>) -> Result<()> {
-        let ids: Vec<String> = lock(&self.callers).keys().cloned().collect();
+        let ids: Vec<String> =
+            lock(&self.callers).keys().filter(|id| !ostler_core::group::is_group_id(id)).cloned().collect();
         for id in ids {
             let driver = self.driver(&id)?;
             let run = driver.run();

@@ -119,6 +119,12 @@ impl Driver {
         let mut linked = run.sent_back(&last, now(), corrections);
         linked.caps = linked.caps.with(caps);
         linked.pull.iter_mut().for_each(|pull| pull.answered.extend(answered.clone()));
+        if linked.governance.as_ref().is_some_and(|it| {
+            linked.caps.attempts == 0
+                || it.earlier_attempts + linked.caps.attempts > ostler_core::governed::ATTEMPTS_MAX
+        }) {
+            return Err(Problem::refused(format!("run {id} is governed, so no attempt can be added")));
+        }
         if !linked.has_attempt_left() {
             let hint = format!(
                 "Grant more, as in `ostler revise {id} --attempts 1`. It takes --max-usd, --max-tokens and --max-time too."

@@ -144,6 +144,9 @@ impl Engine {
         let view = driver.view()?;
         let unmet = match (view.phase, &view.landed) {
             (Phase::Done, Some(_)) => Vec::new(),
+            (Phase::Done, None) if let Err(problem) = self.require_winner(&driver.run()) => {
+                vec![Unmet::new("winner", problem.message, &problem.hint.unwrap_or_default(), None)]
+            }
             (Phase::Done, None) => {
                 driver.meet_to_land(caller)?;
                 Change::of(&driver).await?.would_refuse().await?

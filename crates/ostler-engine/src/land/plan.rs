@@ -205,6 +205,7 @@ async fn verify_together(lead: &Change, tip: &str, head: &str) -> Result<Verdict
         holdout: None,
         scope: &[],
         exception: None,
+        plan: None,
         known_failures,
     };
     Ok(lead.context.verifier.verify(&request).await?)

@@ -61,6 +61,7 @@ impl Engine {
             site,
             agent: AgentChoice::none(),
             fallback: None,
+            cast: Default::default(),
             subfolder: Default::default(),
             on_secret,
             accounts: None,
@@ -89,7 +90,7 @@ impl Engine {
 }
 
 impl Context {
-    pub(super) fn proposal(&self, order: Order, head: String) -> Run {
+    pub(crate) fn proposal(&self, order: Order, head: String) -> Run {
         let site = &self.launch.site;
         let order = Order {
             created_at: now(),

@@ -170,7 +170,7 @@ impl Engine {
         let order = Order { title, base_branch, base: tip.into(), land: request.land, reverts, ..Order::default() };
         // The person has asked for the tests as they were before, so those judge it.
         let oracle =
-            Some(Oracle { commit: head.clone(), files, summary: String::new(), approved_by_person: actor == "person" });
+            Some(Oracle { commit: head.clone(), files, approved_by_person: actor == "person", ..Oracle::default() });
         let (mut revert, is_first) = (context.proposal(order, head), self.store.run_created_by(&once)?.is_none());
         revert.oracle = oracle;
         let view =

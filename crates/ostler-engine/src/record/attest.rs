@@ -182,6 +182,11 @@ impl Driver {
         // Commits that a merge brings in keep the statement that they have.
         let is_merge = commit != run.work.head && evidence.commits.contains(&run.work.head);
         keys.extend(evidence.commits.iter().filter(|id| !is_merge || *id == commit).cloned());
+        // So do a swarm's lanes, each of which has a statement of its own.
+        if run.is_member(ostler_core::group::GATHERING) {
+            keys.truncate(1 + runs.len());
+            keys.extend((commit != run.work.head).then(|| commit.to_owned()));
+        }
         let bill = sbom
             .zip(evidence.sbom_sha256.as_ref())
             .map(|(sbom, digest)| (sbom, vec![evidence::sbom_key(repo, digest)]));
@@ -216,6 +221,12 @@ fn head_of(session: ostler_record::Session) -> SessionHead {
 }
 
 fn approvals(run: &Run, verdict: &Verdict, person: &str) -> Vec<Approval> {
+    let governance = run.governance.as_deref().cloned().unwrap_or_default();
+    let signed = [
+        ("plan", governance.authorisation.as_ref().map(|signoff| &*signoff.by)),
+        ("same_provider", governance.waiver.as_ref().map(|waiver| &*waiver.by)),
+        ("acceptance", governance.acceptance.as_ref().map(|signoff| &*signoff.by)),
+    ];
     let given = [
         (
             if run.order.reverts.is_some() { "undo" } else { "tests" },
@@ -226,5 +237,9 @@ fn approvals(run: &Run, verdict: &Verdict, person: &str) -> Vec<Approval> {
     ];
     let of_stages = given.into_iter().filter(|(_, is_given)| *is_given).map(|(of, _)| (of, person));
     let of_change = run.approvers(verdict.patch.as_deref()).into_iter().map(|by| ("change", by));
-    of_stages.chain(of_change).map(|(of, by)| Approval { of: of.into(), by: by.into() }).collect()
+    of_stages
+        .chain(signed.into_iter().filter_map(|(of, by)| Some((of, by?))))
+        .chain(of_change)
+        .map(|(of, by)| Approval { of: of.into(), by: by.into() })
+        .collect()
 }

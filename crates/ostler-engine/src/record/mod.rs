@@ -6,6 +6,7 @@
 mod archive;
 mod attest;
 mod evidence;
+mod inspect;
 mod reading;
 mod recorder;
 mod spool;

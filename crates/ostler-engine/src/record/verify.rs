@@ -58,7 +58,7 @@ impl Verification {
         self.faults.extend(findings.faults);
     }
 
-    fn fault(&mut self, kind: FaultKind, chain: &str, detail: impl Into<String>) {
+    pub(crate) fn fault(&mut self, kind: FaultKind, chain: &str, detail: impl Into<String>) {
         self.faults.push(Fault { kind, chain: chain.into(), events: None, detail: detail.into() });
     }
 
@@ -68,7 +68,7 @@ impl Verification {
         Ok(())
     }
 
-    fn concluded(mut self) -> Self {
+    pub(crate) fn concluded(mut self) -> Self {
         self.chains_ok = self.faults.iter().all(|fault| fault.kind == FaultKind::Missing);
         self.emitters_ok = self.faults.iter().all(|fault| fault.kind == FaultKind::Edited);
         Self { ok: self.faults.is_empty(), ..self }
@@ -83,7 +83,7 @@ impl Archive {
         Ok(result.concluded())
     }
 
-    /// `target` is a run, a session or a commit. With `keys`, only those are trusted.
+    /// `target` is a run, a session, a commit or an export's folder. With `keys`, only those are trusted.
     pub async fn verify(
         &self,
         target: Option<&str>,
@@ -101,12 +101,24 @@ impl Archive {
         };
         let (is_session, is_run) = (self.store.seal(&target)?.is_some(), self.store.run(&target)?.is_some());
         let is_commit = !is_session && !is_run && is_revision(&target, caller).await;
+        let folder = caller.directory.join(&target);
+        if !is_session && !is_run && (crate::governed::is_export(&folder) || !is_commit && folder.is_dir()) {
+            return Ok(Verification::of_export(&folder, &keys).0);
+        }
         if is_commit {
             self.check_commit(&target, &keys, extent, caller, &mut result).await?;
         } else if let Ok(run) = crate::runs::id_starting_with(&self.store, &target) {
             let statement = self.statement_of(&run, caller).await.map(|envelope| envelope.open::<Evidence>(&keys));
             if let Some(Err(error)) = &statement {
                 result.fault(FaultKind::Edited, &run, format!("its statement: {error}"));
+            }
+            let marks = self.store.run(&run)?.map(|run| run.marks).unwrap_or_default();
+            for signed in marks.iter().filter(|signed| !crate::marks::is_genuine(signed, &run, &keys)) {
+                result.fault(
+                    FaultKind::Edited,
+                    &run,
+                    format!("its mark `{}` is not the one that was signed", signed.mark.name),
+                );
             }
             let heads = statement.and_then(|opened| opened.ok()).map(|evidence| evidence.sessions).unwrap_or_default();
             self.check(Scope::Run(&run), &heads, &keys, extent, &mut result)?;

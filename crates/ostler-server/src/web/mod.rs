@@ -1,6 +1,7 @@
 //! The loopback listener: who may come in, the HTTP API, and the cockpit's routes.
 
 mod diff;
+mod group_page;
 mod live;
 mod pages;
 mod pictures;
@@ -102,6 +103,7 @@ impl Web {
             .route("/api/v1/events", get(live::events))
             .route("/api/v1/{name}", post(operate))
             .merge(pages::routes())
+            .merge(group_page::routes())
             .merge(run_pages::routes())
             .route_layer(middleware::from_fn_with_state(self.clone(), identify));
         for (path, kind, text) in ASSETS {

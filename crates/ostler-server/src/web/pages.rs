@@ -215,7 +215,7 @@ impl Spend {
 }
 
 async fn spend(Extension(visitor): Extension<Visitor>) -> Response {
-    let report = visitor.engine.cost(&visitor.caller, CHART_DAYS);
+    let report = visitor.engine.cost(&visitor.caller, CHART_DAYS).await;
     visitor
         .page("spend", async |frame| {
             report.map(|report| Spend { frame, bars: pictures::bars(&report, visitor.caller.time_zone()), report })

@@ -11,7 +11,7 @@ use ostler_core::run::Decision;
 use ostler_core::text::head;
 use ostler_engine::attention::{InboxItem, items_of};
 use ostler_engine::record::{Evidence, Extent, SessionView, Verification};
-use ostler_engine::{LogEntry, Problem, Result, RunView, TestFiles};
+use ostler_engine::{LogEntry, Result, RunView, TestFiles};
 use serde::Deserialize;
 
 use super::Visitor;
@@ -75,6 +75,7 @@ impl Overview {
         match self.run.phase {
             _ if self.run.agent == "none" => None,
             _ if self.run.decision.is_some() => Some(("reject", "note")),
+            _ if self.run.governed.is_some() && !self.is_landable() => None,
             _ if self.is_landable() => Some(("revise_run", "note")),
             phase => (!phase.is_terminal()).then_some(("steer_run", "message")),
         }
@@ -229,18 +230,18 @@ impl EvidencePage {
 async fn evidence(Extension(visitor): Extension<Visitor>, Path((_, id)): Named) -> Response {
     let (engine, caller) = (visitor.engine.clone(), beside(&visitor.engine, &id, visitor.caller.clone()));
     let make = async |frame| {
-        let (run, archive, runtime) = (engine.show(&id)?, engine.archive()?, tokio::runtime::Handle::current());
-        // A long chain takes a while to hash.
-        let read = move || {
-            let check = runtime.block_on(archive.verify(Some(&id), None, Extent::Whole, &caller))?;
-            let statement = runtime
-                .block_on(archive.evidence(&id, &caller))
+        let (run, archive) = (engine.show(&id)?, engine.archive()?);
+        let read = async move {
+            let check = archive.verify(Some(&id), None, Extent::Whole, &caller).await?;
+            let statement = archive
+                .evidence(&id, &caller)
+                .await
                 .ok()
                 .filter(|bundle| bundle.trusted)
                 .and_then(|bundle| bundle.statement);
             Ok(EvidencePage { frame, run, check, statement })
         };
-        tokio::task::spawn_blocking(read).await.map_err(Problem::internal)?
+        ostler_engine::off_the_runtime(read).await
     };
     visitor.page("evidence", make).await
 }

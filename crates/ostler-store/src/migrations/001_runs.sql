@@ -1,11 +1,17 @@
+-- `state` is the run. The other columns only serve to find and count it.
 CREATE TABLE runs (
-    number  INTEGER PRIMARY KEY,
-    id      TEXT NOT NULL UNIQUE,
-    repo    TEXT NOT NULL,
-    at_rest INTEGER NOT NULL,
-    reason  TEXT,
-    state   TEXT NOT NULL
+    number     INTEGER PRIMARY KEY,
+    id         TEXT NOT NULL UNIQUE,
+    repo       TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    in_group   TEXT REFERENCES groups (id),
+    at_rest    INTEGER NOT NULL,
+    reason     TEXT,
+    agent      TEXT,
+    delivered  INTEGER,
+    state      TEXT NOT NULL
 ) STRICT;
+CREATE INDEX runs_by_group ON runs (in_group, number) WHERE in_group IS NOT NULL;
 CREATE INDEX runs_by_repo ON runs (repo, number);
 CREATE INDEX runs_by_reason ON runs (reason) WHERE reason IS NOT NULL;
 CREATE INDEX runs_under_way ON runs (number) WHERE NOT at_rest;
@@ -146,3 +152,13 @@ CREATE TABLE cursors (
     receiver TEXT PRIMARY KEY,
     seq      INTEGER NOT NULL
 ) STRICT;
+
+-- Bake-offs and swarms.
+CREATE TABLE groups (
+    id        TEXT PRIMARY KEY,
+    request   TEXT UNIQUE,
+    at_rest   INTEGER NOT NULL,
+    templates TEXT NOT NULL,
+    state     TEXT NOT NULL
+) STRICT;
+CREATE INDEX groups_under_way ON groups (id) WHERE NOT at_rest;

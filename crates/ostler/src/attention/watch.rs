@@ -135,7 +135,13 @@ impl Board {
     /// Shows a run, its open request and its change in the pager.
     fn open(&self) -> Result<()> {
         let (Some(row), program) = (self.row(), std::env::current_exe()?) else { return Ok(()) };
-        let script = if row.run.is_some() { r#""$0" show "$1"; "$0" diff "$1""# } else { "true" };
+        let script = if row.run.is_some() {
+            r#""$0" show "$1"; "$0" diff "$1""#
+        } else if ostler_core::group::is_group_id(&row.id) {
+            r#""$0" show "$1""#
+        } else {
+            "true"
+        };
         let shown =
             Command::new("sh").args(["-c", script]).arg(program).arg(&row.id).stdin(Stdio::null()).output()?.stdout;
         let file = tempfile::NamedTempFile::new()?;

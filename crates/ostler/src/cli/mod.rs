@@ -2,6 +2,7 @@
 
 mod attention;
 mod landing;
+mod many;
 mod record;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 pub use attention::Attending;
 use clap::{Args, Parser, Subcommand};
 pub use landing::{Landing, Publishing};
+pub use many::{Governing, Many};
 use ostler_core::Millis;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Tier};
@@ -54,6 +56,8 @@ pub enum Command {
     Landing(Landing),
     #[command(flatten)]
     Attending(Attending),
+    #[command(flatten)]
+    Many(Many),
     /// Print what a run and its agents did
     Logs {
         #[command(flatten)]
@@ -67,7 +71,7 @@ pub enum Command {
     },
     /// Wait until a run ends or pauses
     Wait(Target),
-    /// Approve a run's tests or its verified change, or accept its findings
+    /// Approve a run's tests, its plan or its verified change, accept its findings, or start a swarm's lanes
     Approve {
         #[command(flatten)]
         answer: Answer,
@@ -77,6 +81,9 @@ pub enum Command {
         /// The same, from a folder whose files are laid over the tree
         #[arg(long, value_name = "DIR", conflicts_with = "edit")]
         edited: Option<PathBuf>,
+        /// Authorise the plan of a governed run, by the digest that `ostler plan` prints
+        #[arg(long, value_name = "DIGEST", conflicts_with_all = ["edit", "edited"])]
+        plan: Option<String>,
     },
     /// Turn down a run's tests or its result
     Reject {
@@ -94,6 +101,12 @@ pub enum Command {
     Resume {
         #[command(flatten)]
         answer: Answer,
+        /// For a governed run: refuse unless it is still at this pause
+        #[arg(long, value_name = "ID")]
+        checkpoint: Option<String>,
+        /// For a swarm: go on without this lane. May be repeated
+        #[arg(long, value_name = "LANE")]
+        skip: Vec<String>,
         #[command(flatten)]
         agent: Agent,
         #[command(flatten)]
@@ -154,7 +167,11 @@ pub enum Command {
         no_sandbox: bool,
     },
     /// Check that this machine and this repository are ready
-    Doctor,
+    Doctor {
+        /// Inspect a store in their place, with no daemon, and change nothing [default: Ostler's own]
+        #[arg(long, value_name = "DIR")]
+        state: Option<Option<PathBuf>>,
+    },
     /// Free idle checkouts, old caches, and payloads that are past their time
     Gc,
     /// List, test and imitate third-party harnesses
@@ -217,7 +234,7 @@ pub struct Answer {
 }
 
 #[derive(Args)]
-pub struct Run {
+pub struct Task {
     /// What to do
     #[arg(required_unless_present_any = ["task_file", "issue"], conflicts_with = "task_file")]
     pub task: Vec<String>,
@@ -227,6 +244,13 @@ pub struct Run {
     /// Take the task from this issue on the forge. TASK is then added to it
     #[arg(long, value_name = "N")]
     pub issue: Option<u64>,
+    /// Start from the working tree, uncommitted changes included
+    #[arg(long)]
+    pub include_dirty: bool,
+}
+
+#[derive(Args)]
+pub struct Manner {
     #[command(flatten)]
     pub publishing: Publishing,
     /// Print the run and return at once
@@ -235,18 +259,28 @@ pub struct Run {
     /// Skip the spec stage and the review. Verification is the same
     #[arg(long)]
     pub quick: bool,
-    /// What a person approves: nothing (auto), the tests (tests), or the tests and the result (ship)
-    #[arg(long, default_value = "auto", value_parser = tier)]
-    pub tier: Tier,
+    /// What a person approves: nothing (auto, the default), the tests (tests), the tests and the result (ship), or a
+    /// plan and the result (governed)
+    #[arg(long, value_parser = tier)]
+    pub tier: Option<Tier>,
     /// The least number of review rounds [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10))]
     pub rounds: Option<u32>,
-    /// Start from the working tree, uncommitted changes included
-    #[arg(long)]
-    pub include_dirty: bool,
     /// The branch to work from and land on [default: the current one]
     #[arg(long, value_name = "BRANCH")]
     pub base: Option<String>,
+    #[command(flatten)]
+    pub judging: Judging,
+    #[command(flatten)]
+    pub caps: Caps,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub task: Task,
+    #[command(flatten)]
+    pub manner: Manner,
     #[command(flatten)]
     pub agent: Agent,
     /// A third-party harness from config.toml, in place of the built-in one
@@ -256,12 +290,10 @@ pub struct Run {
     #[arg(long, value_name = "NAME", help_heading = "Agent")]
     pub fallback: Option<String>,
     #[command(flatten)]
-    pub judging: Judging,
-    #[command(flatten)]
-    pub caps: Caps,
+    pub governing: Governing,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Agent")]
 pub struct Agent {
     /// claude, codex, opencode, gemini, or one from config.toml [default: the first found]
@@ -270,6 +302,9 @@ pub struct Agent {
     /// The model for the agent to use
     #[arg(long)]
     model: Option<String>,
+    /// How hard it reasons, such as low or high
+    #[arg(long, value_name = "LEVEL")]
+    effort: Option<String>,
     /// Any program as the agent, run by `sh -c` with the prompt on standard input
     #[arg(long, value_name = "SCRIPT", conflicts_with = "agent")]
     agent_cmd: Option<String>,
@@ -277,7 +312,7 @@ pub struct Agent {
 
 impl From<Agent> for AgentRequest {
     fn from(agent: Agent) -> Self {
-        Self { name: agent.agent, command: agent.agent_cmd, model: agent.model }
+        Self { name: agent.agent, command: agent.agent_cmd, model: agent.model, effort: agent.effort }
     }
 }
 
@@ -346,7 +381,7 @@ fn for_the_new_run(cap: clap::Arg) -> clap::Arg {
 }
 
 fn tier(name: &str) -> Result<Tier, &'static str> {
-    serde_json::from_value(name.into()).map_err(|_| "the tiers are auto, tests and ship")
+    serde_json::from_value(name.into()).map_err(|_| "the tiers are auto, tests, ship and governed")
 }
 
 fn mode(name: &str) -> Result<ostler_conformance::Mode, serde_json::Error> {

@@ -32,8 +32,8 @@ pub enum Reading {
 
 #[derive(Args)]
 pub struct Verify {
-    /// A run, a session or a commit [default: this repository's latest run]
-    #[arg(value_name = "ID|REV")]
+    /// A run, a session, a commit or an export [default: this repository's latest run]
+    #[arg(value_name = "ID|REV|DIR")]
     pub target: Option<String>,
     /// Check the whole store
     #[arg(long, conflicts_with_all = ["target", "from", "to"])]

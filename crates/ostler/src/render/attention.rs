@@ -20,6 +20,8 @@ pub fn inbox(items: &[InboxItem]) -> String {
             "question" => format!("ostler answer {id} YOUR ANSWER"),
             "permission" => format!("ostler answer {id} allow|deny"),
             "terminal" => "Answer it in the agent's own terminal.".into(),
+            "plan" => format!("ostler plan {run}, then ostler approve {run} --plan DIGEST"),
+            _ if let Some(group) = &item.group => format!("ostler show {group}"),
             _ if item.answerable => format!("ostler diff {run}, then ostler answer {id} allow|deny"),
             _ if !item.can_dismiss => format!("ostler show {id}"),
             _ if item.run.is_some() => format!("ostler show {id}, or ostler dismiss {id}"),

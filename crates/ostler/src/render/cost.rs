@@ -3,7 +3,7 @@
 use console::style;
 use ostler_core::money::MicroUsd;
 use ostler_core::text::plain;
-use ostler_engine::{CostLine, CostReport};
+use ostler_engine::{CostLine, CostReport, TrackRecord};
 
 pub fn cost(report: &CostReport) -> String {
     let line = |line: &CostLine| {
@@ -31,6 +31,22 @@ pub fn cost(report: &CostReport) -> String {
     ];
     for (name, lines) in groups.into_iter().filter(|(_, lines)| !lines.is_empty()) {
         page += &format!("{}\n{}", style(format!("By {name}")).bold(), lines.iter().map(line).collect::<String>());
+    }
+    let record = |record: &TrackRecord| {
+        let unknown = if record.verified == 0 { "-" } else { "unknown" };
+        let each = record.micro_usd_per_verified.map_or(unknown.into(), |cost| MicroUsd(cost).to_string());
+        vec![
+            record.agent.clone(),
+            format!("{} of {} ({:.0}%)", record.verified, record.runs, record.verified_rate * 100.0),
+            each,
+        ]
+    };
+    if !report.track_records.is_empty() {
+        let table = super::group::table(
+            &["AGENT", "VERIFIED", "COST PER VERIFIED CHANGE"],
+            report.track_records.iter().map(record),
+        );
+        page += &format!("\n{}\n{table}", style("In this repository").bold());
     }
     page + &format!(
         "\nThe last 24 hours used {} of the daily ceiling of {}.",

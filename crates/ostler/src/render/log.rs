@@ -48,6 +48,7 @@ pub fn milestone(entry: &LogEntry, run: &RunView, with_phases: bool) -> Option<S
             run.id, run.base_branch, run.agent, run.caps.usd
         ),
         "note" => entry.text.clone(),
+        "governed" if !entry.text.contains(" uses ") => text::first_line(&entry.text, 200)?,
         "waiting" => format!("Waiting: {}", entry.text),
         "attempt" if entry.text != "1" => format!("Attempt {} of {}.", entry.text, run.caps.attempts),
         "verdict" if entry.text.starts_with("rejected") => {

@@ -2,6 +2,8 @@
 
 mod attention;
 mod cost;
+mod governed;
+mod group;
 mod landing;
 mod log;
 mod record;
@@ -11,6 +13,8 @@ mod verdict;
 pub use attention::{board_row, connection, inbox};
 use console::style;
 pub use cost::cost;
+pub use governed::plan;
+pub use group::{group, group_status, news};
 pub use landing::{dry_run, landing, undone};
 pub use log::{log_entry, milestone};
 use ostler_core::text::{plain, visible};

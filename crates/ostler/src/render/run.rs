@@ -31,8 +31,9 @@ pub fn state(run: &RunView) -> String {
         (Phase::Done, _) if run.rolled_back => "undone".into(),
         (Phase::Done, _) if run.unmet.is_empty() => "verified".into(),
         (Phase::Done, _) => "not landed".into(),
+        (Phase::AwaitingOracleApproval, _) if run.governed.is_some() => "paused: plan to authorise".into(),
         (Phase::AwaitingOracleApproval, _) => "paused: tests to approve".into(),
-        (Phase::Failed, Some(reason)) if reason == "abandoned" || reason == "rejected" => reason.clone(),
+        (Phase::Failed, Some(reason)) if ["abandoned", "rejected", "outrun"].contains(&&**reason) => reason.clone(),
         (Phase::Provisioning, None) => "starting".into(),
         (Phase::MergeCheck | Phase::PrOpen, None) => "finishing".into(),
         (Phase::NeedsHuman, Some(reason)) => format!("paused: {reason}"),
@@ -65,7 +66,8 @@ fn report(run: &RunView, in_full: bool) -> String {
         _ => title.yellow(),
     };
     let mut report = format!("{} {title} · {}\n", run.id, plain(&run.title));
-    let is_about_verdict = matches!(run.reason.as_deref(), Some("tampering" | "checks_unrunnable" | "merge_conflict"));
+    let is_about_verdict =
+        matches!(run.reason.as_deref(), Some("tampering" | "checks_unrunnable" | "merge_conflict" | "not_accepted"));
     let is_repeated =
         |detail: &str| run.reason.as_deref() == Some("attempts_exhausted") && !detail.contains("reviewer");
     if let Some(detail) = run.detail.as_deref().filter(|_| !is_about_verdict) {
@@ -88,11 +90,17 @@ fn report(run: &RunView, in_full: bool) -> String {
     }
     let remarks = run.review.findings.iter().take(if in_full { usize::MAX } else { 5 });
     report.extend(remarks.map(|remark| row("", &format!("{}: {}", name_of(remark.severity), remark.title))));
+    let is_final = matches!(run.reason.as_deref(), Some("attempts_exhausted" | "not_accepted" | "awaiting_ship"));
+    let governed = run.governed.as_ref().map(|governed| {
+        super::governed::rows(governed, in_full || run.reason.as_deref() == Some("awaiting_ship"), in_full || is_final)
+    });
+    report.extend(governed);
     if let Some(question) = &run.decision {
         report.extend((!question.files.is_empty()).then(|| row("tests", &question.files.join("\n"))));
         report += &row("question", &question.prompt);
     }
     if in_full {
+        report.extend(run.marks.iter().map(|signed| row("mark", &signed.mark.to_string())));
         report.extend(run.notes.iter().map(|note| row("note", note)));
         report += &row("agent", &format!("{}, at tier {}", run.agent, name_of(run.tier)));
         report += &row("base", &format!("{} at {}", run.base_branch, short_sha(&run.base)));
@@ -101,6 +109,7 @@ fn report(run: &RunView, in_full: bool) -> String {
     report.extend(
         run.landed.iter().map(|commit| row("landed", &format!("on {} as {}", run.base_branch, short_sha(commit)))),
     );
+    report.extend(run.group.iter().map(|place| row("part of", &format!("{}, as {}", place.group, place.member))));
     report.extend(run.follows.iter().map(|earlier| row("follows", earlier)));
     report.extend((!run.approvals.is_empty()).then(|| row("approved", &run.approvals.join(", "))));
     report.extend(run.pull_request.iter().filter_map(|pull| {
@@ -135,7 +144,8 @@ pub fn list(runs: &[RunView]) -> String {
         } else {
             String::new()
         };
-        let title = text::first_line(&format!("{place}{}", run.title), 60).unwrap_or_default();
+        let group = run.group.as_ref().map(|place| format!("[{}] ", place.group)).unwrap_or_default();
+        let title = text::first_line(&format!("{place}{group}{}", run.title), 60).unwrap_or_default();
         format!("{}  {:<width$}  {started}  {:>8}  {title}\n", run.id, state(run), cost(run))
     };
     let header = format!("{:<6}  {:<width$}  {:<11}  {:>8}  TASK", "ID", "STATE", "STARTED", "COST");

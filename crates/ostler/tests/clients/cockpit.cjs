@@ -67,6 +67,23 @@ const [url, story, agent] = process.argv.slice(2);
     await visit("Log", "Undo");
     await press("Undo");
     await see("rolled back");
+  } else if (story === "governed") {
+    await page.getByRole("link", { name: "Look and decide" }).click();
+    await look("plan", "Revert it");
+    await press("Authorise this plan");
+    await press("Ship");
+    await look("accepted", "Accepted by test@example.com");
+  } else if (story === "bakeoff") {
+    await page.locator("li", { hasText: "Which verified candidate" }).getByRole("link").click();
+    await look("bakeoff", "tampered");
+    await page.getByRole("row", { name: "+2 -1 in 2 files" }).getByRole("button", { name: "Pick" }).click();
+    await see("and has landed");
+  } else if (story === "swarm") {
+    await page.locator("li", { hasText: "Start these 4 lanes?" }).getByRole("link").click();
+    await look("lanes", "<img src=x onerror=alert(1)>");
+    await press("Start the lanes");
+    await look("swarm", "Failed: parser; held: a-name");
+    assert.equal(await page.locator(".graph > path").count(), 3);
   } else {
     await visit("Board", "Upgrade the build scripts");
     await visit("Queue", "Verified, and not landed");

@@ -30,5 +30,12 @@ const { StdioClientTransport } = require("@modelcontextprotocol/sdk/client/stdio
   await call("wait_for_run", proposal);
   await call("review_proposal", { ...proposal, approves: true, note: "Mine is fine" }, true);
   assert((await call("land", proposal)).landed);
+
+  const bakeoff = { task: "Add a file", agent_commands: ["touch new", "exit 1"], quick: true };
+  const group = (await call("start_bakeoff", bakeoff)).id;
+  const { winner, runs } = await call("wait_for_group", { group });
+  assert.deepEqual([winner, runs[1].phase], [runs[0].id, "failed"]);
+  assert.match((await call("pick_winner", { run: winner }, true)).message, /only a person/);
+  assert.equal((await call("show_group", { group })).state, "done");
   await client.close();
 })();

@@ -129,3 +129,29 @@ fn chromium_starts_a_run_approves_its_tests_comments_lands_and_undoes() {
         assert!(outsider.outcome().contains("\"allow\""));
     });
 }
+
+#[test]
+fn chromium_authorises_a_plan_picks_a_winner_and_starts_a_swarm() {
+    with_loopback_only(|| {
+        use crate::{bakeoffs::bakeoff, governed, swarms};
+        let world = shop();
+        let [url, ..] = entrance(&world);
+        world.run(&governed::cast(&[]), &["--tier", "governed", "--same-provider", "Scripts have none"]).exits(3);
+        client(&world, "cockpit.cjs", &[&url, "governed"]);
+        let scripts = [CHEAT, FIX, &format!("{FIX}; echo two >>notes.txt")];
+        bakeoff(&world, &scripts, &["--quick", "--pick", "manual", "--score", "wc -l <notes.txt", "--land"]).exits(3);
+        client(&world, "cockpit.cjs", &[&url, "bakeoff"]);
+        assert_eq!(world.read("notes.txt"), "one\ntwo\n");
+        let list = swarms::lanes(&[
+            ("schema", "touch schema", &[]),
+            ("parser", "exit 1 # <img src=x onerror=alert(1)>", &[]),
+            ("api", "touch api", &["schema"]),
+            ("a-name-that-is-much-too-long", "touch docs", &["api", "parser"]),
+        ]);
+        world.write("../wishes.md", "# Add invoices");
+        let script =
+            format!("if [ $OSTLER_STAGE = split ]; then {}; else {}; fi", governed::write_plan(&list), swarms::OBEY);
+        world.ostler(&["swarm", "../wishes.md", "--quick", "--agent-cmd", &script]).exits(3);
+        client(&world, "cockpit.cjs", &[&url, "swarm"]);
+    });
+}

@@ -2,12 +2,15 @@
 
 mod agents;
 mod attention;
+mod bakeoffs;
 mod connected;
 mod connecting;
 mod decisions;
 mod evidence;
+mod exports;
 mod gitea;
 mod github;
+mod governed;
 mod harnesses;
 mod interfaces;
 mod landing;
@@ -24,8 +27,10 @@ mod sandbox;
 mod space;
 mod steering;
 mod subscriptions;
+mod swarms;
 mod tampering;
 mod terminal;
+mod together;
 mod trials;
 mod undo;
 mod verdicts;

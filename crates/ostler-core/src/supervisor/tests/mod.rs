@@ -124,7 +124,7 @@ impl Story {
 }
 
 fn resume() -> Command {
-    Command::Resume { caps: CapChanges::default() }
+    Command::resume(CapChanges::default())
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn three_attempts_are_made_and_a_person_can_grant_more() {
     story.input(Input::Exited).is(Phase::NeedsHuman, Some(Reason::AttemptsExhausted));
     assert_eq!(story.refused(resume()).remedy, "ostler resume r1 --attempts 4");
     story.refused(Command::Approve);
-    story.command(Command::Resume { caps: CapChanges { attempts: Some(4), ..CapChanges::default() } }).greet();
+    story.command(Command::resume(CapChanges { attempts: Some(4), ..CapChanges::default() })).greet();
     assert_eq!((story.run.attempts, &story.run.corrections[..]), (4, &["a test: is wrong".to_owned()][..]));
 }
 
