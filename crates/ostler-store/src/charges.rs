@@ -35,7 +35,7 @@ impl Store {
     pub fn costs_since(&self, since: Millis) -> Result<Vec<CostRow>> {
         let db = self.connection();
         let mut query = db.prepare_cached(
-            "SELECT at / 900000 * 900000, repo, agent, model, max(estimated), count(*),
+            "SELECT at / 900000 * 900000, repo, charges.agent, model, max(estimated), count(*),
                     sum(cost), sum(tokens_in), sum(tokens_out), sum(unpriced_tokens)
              FROM charges JOIN runs ON runs.id = charges.run WHERE at >= ? GROUP BY 1, 2, 3, 4",
         )?;

@@ -16,7 +16,7 @@ use crate::money::{MicroUsd, Spend};
 use crate::run::{Reason, Run};
 
 /// The start of a bake-off's id, and of a swarm's. No run's id has a dash.
-pub const PREFIXES: [&str; 2] = ["b-", "s-"];
+pub const PREFIXES: [&str; 2] = ["bake-", "swarm-"];
 
 pub fn is_group_id(id: &str) -> bool {
     PREFIXES.iter().any(|prefix| id.starts_with(prefix))

@@ -171,7 +171,7 @@ impl Engine {
         let mut matching = self.inbox()?;
         // What follows the dash tells one decision from the next, so it cannot be shortened.
         let is_whole = |item: &InboxItem| {
-            item.id == prefix || !prefix.trim_start_matches("b-").trim_start_matches("s-").contains('-')
+            item.id == prefix || prefix.matches('-').count() < item.id.matches('-').count()
         };
         matching.retain(|item| item.id.starts_with(prefix) && !prefix.is_empty() && is_whole(item));
         let gone = || {

@@ -47,7 +47,7 @@ impl Graph {
             );
             let row = needed.iter().map(|needed| rows[*needed] + 1).max().unwrap_or(0);
             let column =
-                needed.iter().map(|needed| graph.corners[*needed].0 / PITCH.0).min().unwrap_or(0).max(filled[row]);
+                needed.iter().map(|needed| graph.corners[*needed].0 / PITCH.0).max().unwrap_or(0).max(filled[row]);
             let (x, y) = (column * PITCH.0 + 2, row * PITCH.1 + 2);
             for (from_x, from_y) in needed.iter().map(|needed| graph.corners[*needed]) {
                 let (from_x, from_y, to_x) = (from_x + BOX.0 / 2, from_y + BOX.1, x + BOX.0 / 2);
@@ -86,7 +86,7 @@ impl GroupPage {
     }
 
     fn clipped(&self, name: &str) -> String {
-        first_line(name, 16).map(|start| if start == name { start } else { start + "…" }).unwrap_or_default()
+        first_line(name, 12).map(|start| if start == name { start } else { start + "…" }).unwrap_or_default()
     }
 }
 

@@ -94,7 +94,7 @@ fn one_budget_holds_for_all_and_the_cheapest_wins() {
     let bakeoff = wins(ran, 1).json();
     let cost = |pointer: &str| bakeoff.pointer(pointer).unwrap().as_u64().unwrap();
     assert!(cost("/cost_micro_usd") <= 300_000 && cost("/runs/0/cost_micro_usd") > 100_000, "{bakeoff}");
-    let records = world.ostler(&["cost", "--json"]).json()["track_records"].clone();
+    let records = world.ostler(&["cost", "--json"]).exits(0).json()["track_records"].clone();
     let each = cost("/runs/1/cost_micro_usd");
     assert_eq!(
         records[2],
@@ -159,7 +159,7 @@ fn it_halts_resumes_and_is_killed_while_it_scores() {
     world.ostler(&["resume", "--detach"]).exits(0);
     eventually("scoring", || is_running("sleep\x001.0173").then_some(()));
     world.kill_daemon();
-    world.ostler(&["wait", &id[..5], "--json"]).exits(0).has("/landed", world.sh("git rev-parse main"));
+    world.ostler(&["wait", &id[..8], "--json"]).exits(0).has("/landed", world.sh("git rev-parse main"));
     assert_eq!((operations(&world, "created").len(), operations(&world, "landed").len()), (2, 1));
 }
 

@@ -70,7 +70,7 @@ fn lanes_that_break_each_other_go_back_through_the_queue() {
     let world = checked_by("! { test -e one && test -e two; }");
     let task = |own: &str| {
         format!(
-            "if git merge -q --no-edit $(git branch --list 'ostler/s-*' --format='%(refname)') && test -e {own}; then git mv {own} {own}-fixed; else sleep 0.5; touch {own}; fi"
+            "if git merge -q --no-edit $(git branch --list 'ostler/swarm-*' --format='%(refname)') && test -e {own}; then git mv {own} {own}-fixed; else sleep 0.5; touch {own}; fi"
         )
     };
     let ran = swarm(&world, &lanes(&[("one", &task("one"), &[]), ("two", &task("two"), &[])]), &["--land"]).exits(0);
