@@ -16,7 +16,7 @@ pub struct Mark {
     pub name: String,
     #[serde(flatten)]
     pub claim: Claim,
-    /// A person's email, an agent's name, or `ostler` for what it measured itself.
+    /// A person's email, an agent's name, or `ostler` for a bake-off's score.
     pub by: String,
     pub at: Millis,
 }

@@ -209,6 +209,9 @@ fn not_green(run: &Run, verdict: &Verdict) -> Option<Unmet> {
             ("Landing sends it back to the agent. It lands once that is put right.", Some(format!("ostler land {id}")))
         }
         _ if run.order.proposed_by.is_some() => ("Put that right, and propose it again.", None),
+        _ if run.governance.is_some() && !run.has_attempt_left() => {
+            ("Its attempts or caps are used up. Start again from its plan.", Some(format!("ostler plan {id}")))
+        }
         _ if run.has_attempt_left() => {
             ("Put the base right and land again, or send it back to the agent.", Some(format!("ostler revise {id}")))
         }

@@ -44,6 +44,11 @@ impl Engine {
         if !text::is_name(name) {
             return Err(Problem::usage("the name must be one word of at most 64 letters, digits, dots, - and _"));
         }
+        let by = match self.agent_behind(caller)? {
+            Some(agent) => format!("agent {agent}"),
+            None => self.launch(id)?.person(caller).await?,
+        };
+        let signer = (by, self.actor(caller)?);
         let claim = match marking {
             Marking::Label(text) | Marking::Command(text) if text.len() > TEXT_BYTES_MAX => {
                 return Err(Problem::usage(format!("the text is longer than {TEXT_BYTES_MAX} bytes")));
@@ -55,17 +60,13 @@ impl Engine {
             Marking::Value(value) => Claim::Eval { value, command: None },
             Marking::Command(command) => {
                 driver
-                    .measure(name, &command)
+                    .measure(name, &command, signer)
                     .await?
                     .map_err(|why| Problem::refused(format!("the command gave no value: {why}")))?;
                 return driver.view();
             }
         };
-        let by = match self.agent_behind(caller)? {
-            Some(agent) => format!("agent {agent}"),
-            None => self.launch(id)?.person(caller).await?,
-        };
-        driver.sign_mark(driver.run().work.head, name, claim, (by, self.actor(caller)?))?;
+        driver.sign_mark(driver.run().work.head, name, claim, signer)?;
         driver.view()
     }
 }
@@ -76,6 +77,7 @@ impl Driver {
         self: &Arc<Self>,
         name: &str,
         command: &str,
+        signer: (String, &str),
     ) -> Result<std::result::Result<f64, String>> {
         let (run, context) = (self.run(), self.context().await?);
         let verifier = &context.verifier;
@@ -85,7 +87,7 @@ impl Driver {
         let measured = verifier.measure(&project, &run.work.head, command, script.as_deref()).await?;
         if let Ok(value) = measured {
             let claim = Claim::Eval { value, command: Some(context.redact(command)) };
-            self.sign_mark(run.work.head, name, claim, ("ostler".into(), "ostler"))?;
+            self.sign_mark(run.work.head, name, claim, signer)?;
         }
         Ok(measured)
     }

@@ -113,6 +113,11 @@ impl Engine {
             command => matches!(command, Command::Halt | Command::Land | Command::Steer { .. }),
         };
         is_anyones.then_some(()).map_or_else(|| self.require_person(&caller), Ok)?;
+        if matches!(command, Command::Resume { .. } | Command::Approve | Command::Reject { note: Some(_) })
+            && !driver.run().phase.is_terminal()
+        {
+            self.require_going_group(&driver.run())?;
+        }
         let actor = self.actor(&caller)?;
         let (agent, launch) = (&agent, self.launch(id)?);
         let harness = launch.agent.harness_command().map(str::to_owned);
@@ -169,6 +174,9 @@ impl Engine {
 
     /// The run's work so far as a patch, uncommitted files included.
     pub async fn diff(self: &Arc<Self>, id: &str, stat: bool) -> Result<Vec<u8>> {
+        if is_group_id(id) {
+            return self.group_diff(id, stat).await;
+        }
         let run = self.driver(id)?.run();
         let mirror = Mirror::open(&self.home.join("repos"), &self.launch(id)?.site.repo)?;
         let work = run.work.draft.as_ref().unwrap_or(&run.work.head);

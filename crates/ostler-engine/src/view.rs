@@ -218,6 +218,9 @@ fn next_commands(run: &Run) -> Vec<String> {
     let authorise = format!("approve ID --plan {:.DIGEST_CHARS_MIN$}", governance.digest().unwrap_or_default());
     let (step, is_governed) = (format!("step ID {}", name_of(run.next_stage())), run.governance.is_some());
     let commands: Vec<&str> = match (run.decision(), run.phase, &run.landing) {
+        (Some(Decision::Plan), ..) if governance.plan_providers().is_err() => {
+            vec!["plan ID", "waive ID -m REASON", "reject ID"]
+        }
         (Some(Decision::Plan), ..) => vec!["plan ID", "diff ID", &authorise, "reject ID"],
         _ if run.reason == Some(Reason::Step) => vec![&step, "resume ID"],
         _ if run.reason == Some(Reason::NotAccepted) && governance.waiver.is_none() => {

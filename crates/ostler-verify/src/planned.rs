@@ -63,7 +63,7 @@ impl Verifier {
         let judge = |Change { path, .. }: Change| {
             let finding = |kind, detail: &str| Some(Finding::new(kind, path.to_string_lossy(), detail));
             match (tests.is_match(&path), differing.contains(&path)) {
-                (true, differs) if differs || rules.holds_no_tests(&path) && !files.is_match(&path) => {
+                (true, differs) if differs || rules.holds_no_tests(&path) => {
                     finding(FindingKind::OracleChanged, "the plan protects it")
                 }
                 (_, true) => {

@@ -178,7 +178,10 @@ impl Session {
     }
 
     async fn diff(&mut self, target: Target, stat: bool) -> Result<Exit> {
-        let id = self.id(target).await?;
+        let id = match self.group_of(&target).await? {
+            Some(group) => group,
+            None => self.id(target).await?,
+        };
         let patch = self.client.get_bytes(&format!("/v1/runs/{id}/diff?stat={stat}")).await?;
         // Into a pipe it must stay a patch that applies, byte for byte.
         if self.output.json || std::io::stdout().is_terminal() {

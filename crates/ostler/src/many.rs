@@ -68,7 +68,11 @@ impl Session {
                     );
                 }
             },
-            Many::Step { answer, stage } => {
+            Many::Step { mut answer, stage } => {
+                // A lone word may be the stage. No run's id has a vowel.
+                let named = answer.target.id.as_deref().and_then(|word| serde_json::from_value(word.into()).ok());
+                answer.target.id.take_if(|_| named.is_some());
+                let stage = stage.or(named);
                 let run = self.fetch(answer.target).await?;
                 let (next, checkpoint) =
                     run.governed.map_or((None, None), |governed| (governed.next_stage, governed.checkpoint));
@@ -140,7 +144,7 @@ impl Session {
         Ok(())
     }
 
-    async fn group_of(&mut self, target: &Target) -> Result<Option<String>> {
+    pub async fn group_of(&mut self, target: &Target) -> Result<Option<String>> {
         if target.id.as_deref().is_some_and(|id| !is_group_id(id.trim_start_matches("ostler/"))) {
             return Ok(None);
         }
@@ -155,7 +159,7 @@ impl Session {
             Command::Wait(target) => (target, None, false),
             Command::Halt(target) => (target, Some(GroupCommand::Halt), false),
             Command::Abandon(target) => (target, Some(GroupCommand::Abandon), false),
-            Command::Landing(Landing::Land { target, dry_run: false }) => (target, Some(GroupCommand::Land), false),
+            Command::Landing(Landing::Land { target, .. }) => (target, Some(GroupCommand::Land), false),
             Command::Approve { answer, .. } => (&answer.target, Some(GroupCommand::Approve), answer.detach),
             Command::Reject { answer, .. } => (&answer.target, Some(GroupCommand::Abandon), false),
             Command::Resume { answer, caps, skip, .. } => {
@@ -174,7 +178,29 @@ impl Session {
             }
             _ => false,
         };
-        if is_for_a_run && (target.id.is_none() || group.proposal.is_some()) {
+        let has_one_open_run = target.id.is_none()
+            && group.runs.iter().filter(|entrant| !entrant.run.phase.is_terminal()).count() == 1
+            && group
+                .runs
+                .iter()
+                .max_by_key(|entrant| entrant.run.created_at)
+                .is_some_and(|last| !last.run.phase.is_terminal());
+        match command {
+            Command::Landing(Landing::Land { dry_run: true, .. }) if group.proposal.is_some() => return Ok(None),
+            Command::Landing(Landing::Land { dry_run: true, .. }) => {
+                let hint = group.branch.map_or(format!("`ostler show {id}` lists its runs."), |branch| {
+                    format!("`ostler check {branch} --base {}` gives the verdict on it.", group.base_branch)
+                });
+                return Err(Problem::refused(format!("{id} has offered nothing to its base yet")).hint(hint));
+            }
+            Command::Reject { note: Some(_), .. } if !is_for_a_run => {
+                let hint =
+                    format!("Save `ostler plan {id}` as a .toml file, edit it, and give that to `ostler swarm`.");
+                return Err(Problem::usage("a list of lanes is not written again, so it takes no note").hint(hint));
+            }
+            _ => {}
+        }
+        if is_for_a_run && (has_one_open_run || group.proposal.is_some()) {
             return Ok(None);
         } else if is_for_a_run {
             return Err(Problem::refused("that is for one run, or for a list of lanes that waits")

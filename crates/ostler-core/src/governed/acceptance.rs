@@ -103,7 +103,7 @@ impl Governance {
     }
 
     /// A plan that a person wrote, for tests that exist, has no provider to differ from.
-    pub(crate) fn plan_providers(&self) -> Result<(), String> {
+    pub fn plan_providers(&self) -> Result<(), String> {
         let is_due = self.waiver.is_none() && self.last_session(Role::Planner).is_some();
         is_due.then(|| self.apart(Role::Planner, Role::PlanReviewer)).transpose().map(drop)
     }
@@ -164,7 +164,7 @@ fn criteria(plan: &Plan, sealed: &Sealed) -> Finding {
 
 fn commands(plan: &Plan, verdict: &Verdict) -> Finding {
     let has_passed = |name: &&String| {
-        let is_pass = |status| matches!(status, CheckStatus::Passed | CheckStatus::Flaky | CheckStatus::Accepted);
+        let is_pass = |status| matches!(status, CheckStatus::Passed | CheckStatus::Flaky);
         verdict.checks.iter().any(|check| check.name == **name && is_pass(check.status))
     };
     let unpassed = Vec::from_iter(plan.commands.iter().map(|command| &command.name).filter(|name| !has_passed(name)));

@@ -109,6 +109,8 @@ pub struct Sealed {
 pub struct Blocker {
     pub id: String,
     pub attempt: u32,
+    /// The tree that it was found in. It cannot be closed on that one.
+    pub tree: String,
     /// Set where the validator failed a criterion. Any other is the reviewer's.
     pub criterion: Option<String>,
     pub title: String,
@@ -256,13 +258,21 @@ impl Governance {
         }
     }
 
+    fn sealed_tree(&self) -> String {
+        self.sealed.as_ref().map(|sealed| sealed.tree.clone()).unwrap_or_default()
+    }
+
     fn raise(&mut self, attempt: u32, criterion: Option<String>, title: String) {
         let id = format!("B{}", self.blockers.len() + 1);
-        self.blockers.push(Blocker { id, attempt, criterion, title, closed_in: None });
+        self.blockers.push(Blocker { id, attempt, tree: self.sealed_tree(), criterion, title, closed_in: None });
     }
 
     fn close(&mut self, attempt: u32, is_meant: impl Fn(&Blocker) -> bool) {
-        let open = self.blockers.iter_mut().filter(|blocker| blocker.closed_in.is_none() && is_meant(blocker));
+        let tree = self.sealed_tree();
+        let open = self
+            .blockers
+            .iter_mut()
+            .filter(|blocker| blocker.closed_in.is_none() && blocker.tree != tree && is_meant(blocker));
         open.for_each(|blocker| blocker.closed_in = Some(attempt));
     }
 }

@@ -3,10 +3,11 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Member;
 use super::{Action, Field, Progress, delivery, waits_for};
 use crate::Millis;
 use crate::lifecycle::Phase;
-use crate::money::MicroUsd;
+use crate::money::{MicroUsd, Spend};
 use crate::run::{Decision, Reason, Run};
 
 /// As many as may work at once by default.
@@ -41,13 +42,26 @@ pub enum Score {
     Failed(String),
 }
 
-impl Run {
-    /// Its cost and time, less those of writing the tests that all candidates share.
-    pub fn own_effort(&self) -> (Option<MicroUsd>, Millis) {
-        let (spend, millis) = self.oracle.as_ref().map(|oracle| oracle.effort).unwrap_or_default();
-        (self.spend.minus(spend).known_cost(), self.elapsed_ms.saturating_sub(millis))
+impl<'a> Field<'a> {
+    /// A candidate's cost and time over all its revisions, less those of writing the tests that all share.
+    pub fn effort_behind(self, run: &Run) -> (Option<MicroUsd>, Millis) {
+        let add = |(spent, taken): (Spend, Millis), run: &Run| {
+            let (spend, millis) = run.oracle.as_ref().map(|oracle| oracle.effort).unwrap_or_default();
+            (spent.plus(run.spend.minus(spend)), taken + run.elapsed_ms.saturating_sub(millis))
+        };
+        let own = self.runs.iter().filter(|other| other.proposal() == run.proposal());
+        let (spend, millis) = own.fold(Default::default(), add);
+        (spend.known_cost(), millis)
     }
 
+    /// A revision leaves the earlier score behind.
+    pub fn score_of(self, member: &'a Member) -> Option<&'a Score> {
+        let (run, score) = member.score.as_ref()?;
+        (*run == self.latest(&member.name)?.order.id).then_some(score)
+    }
+}
+
+impl Run {
     /// It is neither in nor out of the contest until a person has seen to something that is not its work.
     fn is_undecided(&self) -> bool {
         use Reason::*;
@@ -72,13 +86,14 @@ impl Bakeoff {
             };
             let retire = field.runs.iter().filter(can_retire).find(|run| !run.is_stopping());
             let deliver = (!self.is_delivered).then(|| Action::Deliver { run: id(winner) });
-            return retire.map(|run| Action::Retire { run: id(run) }).or(deliver);
+            return retire.map(|run| Action::Retire { run: id(run), reason: Reason::Outrun }).or(deliver);
         }
         let unscored = || {
-            let (member, run) = verified(field).find(|(member, _)| field.group.members[*member].score.is_none())?;
+            let (member, run) =
+                verified(field).find(|(member, _)| field.score_of(&field.group.members[*member]).is_none())?;
             self.score_command.as_ref().map(|_| Action::Score { member, run: id(run) })
         };
-        let crown = || self.best(field).map(|run| Action::Crown { run: id(run) });
+        let crown = || self.best(field).map(|run| Action::Crown { run: run.proposal().into() });
         self.start(field).or_else(|| raise(field)).or_else(unscored).or_else(crown)
     }
 
@@ -98,16 +113,16 @@ impl Bakeoff {
 
     fn best<'a>(&self, field: Field<'a>) -> Option<&'a Run> {
         let price = |run: &Run| {
-            let (cost, millis) = run.own_effort();
+            let (cost, millis) = field.effort_behind(run);
             // An unknown cost is not a low one.
             (cost.is_none(), cost, millis)
         };
-        let score = |(member, run): (usize, &'a Run)| match field.group.members[member].score {
-            Some(Score::Measured(score)) => Some((score, run)),
+        let score = |(member, run): (usize, &'a Run)| match field.score_of(&field.group.members[member]) {
+            Some(Score::Measured(score)) => Some((*score, run)),
             _ => None,
         };
         match self.pick {
-            Pick::FirstGreen => verified(field).map(|(_, run)| run).min_by_key(|run| run.own_effort().1),
+            Pick::FirstGreen => verified(field).map(|(_, run)| run).min_by_key(|run| field.effort_behind(run).1),
             Pick::Manual => None,
             _ if field.runs.iter().any(Run::is_undecided) => None,
             Pick::Cheapest => verified(field).map(|(_, run)| run).min_by_key(|run| price(run)),
@@ -143,10 +158,13 @@ fn spare(field: Field<'_>) -> MicroUsd {
 /// A candidate at the end of its share gets what the others have left.
 fn raise(field: Field<'_>) -> Option<Action> {
     let members = &field.group.members;
-    members.iter().all(|member| field.latest(&member.name).is_some()).then_some(())?;
+    // Until the others have started, only the writer of the tests is raised, and by one share at a time.
+    let have_all_started = members.iter().all(|member| field.latest(&member.name).is_some());
+    let share = MicroUsd(field.group.budget.0 / members.len() as u64);
+    let room = if have_all_started { spare(field) } else { spare(field).min(share) };
     members.iter().find_map(|member| {
         let run = field.latest(&member.name).filter(|run| run.reason == Some(Reason::UsdCap) && run.is_at_rest())?;
-        let cap = run.caps.usd.max(run.spend.cost).plus(spare(field)).min(member.cap);
+        let cap = run.caps.usd.max(run.spend.cost).plus(room).min(member.cap);
         let left = run.caps_left();
         let is_useful =
             cap >= run.caps.usd.max(run.spend.cost).plus(RAISE_MIN) && left.time_ms > 0 && left.tokens != Some(0);

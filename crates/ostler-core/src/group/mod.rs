@@ -26,6 +26,9 @@ pub fn is_group_id(id: &str) -> bool {
 pub struct Membership {
     pub group: String,
     pub member: String,
+    /// Of a swarm's offer to its base: the lanes' runs whose work is in it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -75,7 +78,8 @@ pub struct Member {
     pub retries: usize,
     /// A person has let its dependants go on without it.
     pub is_skipped: bool,
-    pub score: Option<Score>,
+    /// With the run that it is of.
+    pub score: Option<(String, Score)>,
 }
 
 /// What is due. Each leaves a mark in the group or its runs, and so is not due twice.
@@ -100,6 +104,7 @@ pub enum Action {
     },
     Retire {
         run: String,
+        reason: Reason,
     },
     Deliver {
         run: String,
@@ -145,10 +150,24 @@ impl<'a> Field<'a> {
 
     pub fn next(self) -> Option<Action> {
         match &self.group.kind {
-            _ if self.group.stop.is_some() => None,
+            _ if self.group.stop.is_some() => self.straggler(),
             Kind::Bakeoff(bakeoff) => bakeoff.next(self),
             Kind::Swarm(swarm) => swarm.next(self),
         }
+    }
+
+    /// A run that is still going in a group that was stopped, as after a crash or when a lane is sent back.
+    fn straggler(self) -> Option<Action> {
+        let reason = match self.group.stop.as_ref()? {
+            Stop::Halted => Reason::Halted,
+            Stop::Abandoned => Reason::Abandoned,
+            Stop::Stuck(_) => return None,
+        };
+        let is_going = |run: &&Run| {
+            let can_stop = !run.phase.is_terminal() && run.phase != Phase::PrOpen && !run.is_stopping();
+            can_stop && !run.is_member(GATHERING) && (reason == Reason::Abandoned || !run.is_settled())
+        };
+        self.runs.iter().find(is_going).map(|run| Action::Retire { run: run.order.id.clone(), reason })
     }
 
     /// Where it stands, and why.
@@ -165,13 +184,17 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The budget less what is spent, and less what runs that have not ended may still spend.
-    fn unreserved(self) -> MicroUsd {
+    /// What is spent, and what runs that have not ended may still spend.
+    pub fn reserved(self) -> MicroUsd {
         let claim = |run: &Run| {
             let used = run.spend.plus(run.reserved).cost;
             if run.phase.is_terminal() { used } else { run.caps.usd.max(used) }
         };
-        self.runs.iter().fold(self.group.budget, |left, run| left.minus(claim(run)))
+        self.runs.iter().fold(MicroUsd(0), |sum, run| sum.plus(claim(run)))
+    }
+
+    pub fn unreserved(self) -> MicroUsd {
+        self.group.budget.minus(self.reserved())
     }
 }
 

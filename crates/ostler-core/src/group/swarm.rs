@@ -7,7 +7,7 @@ use super::{Action, Field, Member, Progress, delivery, waits_for};
 use crate::governed::repeated;
 use crate::lifecycle::Phase;
 use crate::money::MicroUsd;
-use crate::run::Landing;
+use crate::run::{Landing, Run};
 use crate::text::{count, is_name, some_of};
 
 /// More than a person can approve, or a graph can show.
@@ -111,7 +111,7 @@ impl Swarm {
                 && field.lanes().any(|lane| !lane.is_skipped)
                 && self.is_approved
         };
-        let is_wanted = (field.group.land || field.group.pr) && !field.is_gathered();
+        let is_wanted = (field.group.land || field.group.pr) && field.gathering().is_none();
         start.or_else(|| (is_wanted && is_complete()).then_some(Action::Gather))
     }
 
@@ -129,8 +129,7 @@ impl Swarm {
             }
         }
         let missing = by_fate.iter().map(|(fate, names)| format!("{}: {}", fate.replace('_', " "), some_of(names, 20)));
-        let (missing, gathered) =
-            (Vec::from_iter(missing).join("; "), field.latest(GATHERING).filter(|_| field.is_gathered()));
+        let (missing, gathered) = (Vec::from_iter(missing).join("; "), field.gathering());
         let verified = format!(
             "the work of {} is on {branch}",
             count(field.lanes().filter(|lane| !lane.is_skipped).count(), "lane")
@@ -169,14 +168,18 @@ impl<'a> Field<'a> {
         self.group.members.iter().filter(move |other| lane.after.contains(&other.name) && !self.is_in(other))
     }
 
-    /// The latest offer to the base is newer than every lane's run.
-    fn is_gathered(self) -> bool {
-        self.runs.last().and_then(|run| run.order.group.as_ref()).is_some_and(|place| place.member == GATHERING)
+    /// The latest offer to the base, unless a lane has landed, or been undone, since it was made.
+    pub fn gathering(self) -> Option<&'a Run> {
+        let holds_all = |place: &super::Membership| {
+            let is_right = |lane: &Run| place.holds.contains(&lane.order.id) == lane.landed().is_some();
+            self.runs.iter().filter(|run| run.is_lane() && run.is_settled()).all(is_right)
+        };
+        self.latest(GATHERING).filter(|run| run.order.group.as_ref().is_some_and(holds_all))
     }
 
     /// `skipped`, `done`, `working`, `paused`, `not_landed`, `failed`, `waiting`, `held` or `left_out`.
     pub fn fate(self, lane: &Member) -> &'static str {
-        let is_going = || self.runs.iter().any(|run| !run.is_settled());
+        let is_going = || self.runs.iter().any(|run| !run.is_settled()) || self.next().is_some();
         match self.latest(&lane.name).filter(|_| !self.is_due(lane)) {
             _ if lane.is_skipped => "skipped",
             Some(run) if run.landed().is_some() => "done",

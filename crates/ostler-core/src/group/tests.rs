@@ -19,7 +19,7 @@ fn group(kind: Kind, members: Vec<Member>) -> Group {
 }
 
 fn started(member: &Member, cap: MicroUsd) -> Run {
-    let place = Membership { group: String::new(), member: member.name.clone() };
+    let place = Membership { group: String::new(), member: member.name.clone(), holds: Vec::new() };
     Run::new(
         Order { id: member.name.clone(), group: Some(place), ..Order::default() },
         Caps { usd: cap, ..Caps::default() },
@@ -67,14 +67,14 @@ fn whatever_its_runs_do_a_group_keeps_its_budget_and_its_rules() {
                     let run = at(&run);
                     (runs[run].caps.usd, runs[run].phase, runs[run].reason) = (cap, Phase::Building, None);
                 }
-                (Some(Action::Score { member, .. }), _) => {
-                    group.members[member].score = Some(Score::Measured(random.f64()))
+                (Some(Action::Score { member, run }), _) => {
+                    group.members[member].score = Some((run, Score::Measured(random.f64())))
                 }
                 (Some(Action::Crown { run }), Kind::Bakeoff(bakeoff)) => {
                     assert_eq!(runs[at(&run)].phase, Phase::Done, "seed {seed}");
                     bakeoff.winner = Some(run);
                 }
-                (Some(Action::Retire { run }), _) => {
+                (Some(Action::Retire { run, .. }), _) => {
                     let run = at(&run);
                     runs[run].phase = Phase::Failed;
                 }

@@ -202,7 +202,8 @@ impl Turn<'_> {
         }
         if run.out_of_attempts() || run.attempts > caps.attempts {
             let used = text::count(run.attempts as usize, "attempt");
-            return raise(format!("has used {used}"), format!("--attempts {}", run.attempts + 1));
+            let agent = if run.order.agent == "none" { " --agent NAME" } else { "" };
+            return raise(format!("has used {used}"), format!("--attempts {}{agent}", run.attempts + 1));
         }
         if run.spend.cost >= caps.usd {
             return raise(format!("has spent {} of {}", run.spend.cost, caps.usd), "--max-usd TOTAL".into());

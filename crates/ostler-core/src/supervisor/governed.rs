@@ -48,7 +48,9 @@ impl Turn<'_> {
                 ("is not at that checkpoint, which may have been used", "show")
             }
             Command::Resume { step: Some(stage), .. } if Some(*stage) != self.run.next_stage() => {
-                (&*format!("does not have `{}` as its next stage", name_of(stage)), "show")
+                let next =
+                    self.run.next_stage().map(|next| format!(", which is `{}`", name_of(next))).unwrap_or_default();
+                (&*format!("does not have `{}` as its next stage{next}", name_of(stage)), "show")
             }
             _ => return Ok(()),
         };

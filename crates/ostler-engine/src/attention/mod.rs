@@ -170,9 +170,8 @@ impl Engine {
         self.require_person(&caller)?;
         let mut matching = self.inbox()?;
         // What follows the dash tells one decision from the next, so it cannot be shortened.
-        let is_whole = |item: &InboxItem| {
-            item.id == prefix || prefix.matches('-').count() < item.id.matches('-').count()
-        };
+        let is_whole =
+            |item: &InboxItem| item.id == prefix || prefix.matches('-').count() < item.id.matches('-').count();
         matching.retain(|item| item.id.starts_with(prefix) && !prefix.is_empty() && is_whole(item));
         let gone = || {
             Problem::refused(format!(

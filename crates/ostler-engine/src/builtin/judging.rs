@@ -79,8 +79,25 @@ impl Harness<'_> {
         Ok(self.sealed()?.validation.is_some_and(|validation| validation.results.iter().all(|result| result.passed)))
     }
 
+    /// The criteria that an answer fails stand, whatever else is wrong with it. Asking again would be a second opinion.
     async fn read_assessments(&self, text: String, sealed: &Sealed) -> Reading<Vec<Assessment>> {
-        let written = match serde_json::from_str::<Vec<Assessment>>(&text) {
+        let fault = match self.read_every_result(&text, sealed).await? {
+            Err(fault) => fault,
+            results => return Ok(results),
+        };
+        let entries = serde_json::from_str::<Vec<serde_json::Value>>(&text).unwrap_or_default();
+        let failure = |id: String| {
+            let entry = entries.iter().find(|entry| entry["criterion"] == id && entry["passed"] == false)?;
+            let note = self.one_line(entry["note"].as_str().unwrap_or_default());
+            Some(Assessment { criterion: id, passed: false, evidence: Vec::new(), note })
+        };
+        let criteria = self.governance().plan.unwrap_or_default().criteria;
+        let failures = Vec::from_iter(criteria.into_iter().filter_map(|criterion| failure(criterion.id)));
+        Ok(if failures.is_empty() { Err(fault) } else { Ok(failures) })
+    }
+
+    async fn read_every_result(&self, text: &str, sealed: &Sealed) -> Reading<Vec<Assessment>> {
+        let written = match serde_json::from_str::<Vec<Assessment>>(text) {
             Ok(written) => written,
             Err(error) => {
                 return Ok(Err(format!(

@@ -73,18 +73,19 @@ impl Harness<'_> {
         round: u32,
         open: &[Blocker],
     ) -> Result<(Vec<ReviewFinding>, Vec<String>), String> {
-        let written: Vec<Written> = serde_json::from_str(text)
-            .map_err(|error| format!("its findings are not a JSON array of {{severity, title}}: {error}"))?;
-        let (mut findings, mut verdicts) = (Vec::new(), Vec::new());
-        for entry in written {
-            match entry {
-                Written::Verdict { blocker, resolved } if open.iter().any(|open| open.id == blocker) => {
+        let malformed = |error| format!("its findings are not a JSON array of {{severity, title}}: {error}");
+        let entries: Vec<serde_json::Value> = serde_json::from_str(text).map_err(malformed)?;
+        let (mut findings, mut verdicts, mut fault) = (Vec::new(), Vec::new(), None);
+        for entry in entries {
+            match serde_json::from_value(entry) {
+                Err(error) => fault = Some(malformed(error)),
+                Ok(Written::Verdict { blocker, resolved }) if open.iter().any(|open| open.id == blocker) => {
                     verdicts.push((blocker, resolved))
                 }
-                Written::Verdict { blocker, .. } => {
-                    return Err(format!("it speaks of `{blocker}`, which is no open blocker"));
+                Ok(Written::Verdict { blocker, .. }) => {
+                    fault = Some(format!("it speaks of `{blocker}`, which is no open blocker"))
                 }
-                Written::Finding { severity, title, file } => {
+                Ok(Written::Finding { severity, title, file }) => {
                     // A severity of the reviewer's own invention must not let a fault through.
                     let severity = match severity.trim().to_lowercase().as_str() {
                         "info" => Severity::Info,
@@ -96,12 +97,19 @@ impl Harness<'_> {
                 }
             }
         }
-        if let Some(ignored) = open.iter().find(|open| verdicts.iter().all(|(id, _)| *id != open.id)) {
-            return Err(format!("it does not say whether blocker {} is resolved", ignored.id));
-        }
+        let ignored = open.iter().find(|open| verdicts.iter().all(|(id, _)| *id != open.id));
+        let fault =
+            fault.or(ignored.map(|ignored| format!("it does not say whether blocker {} is resolved", ignored.id)));
+        // An answer that finds fault stands, however it is written. Asking again would be a second opinion.
+        let objects = findings.iter().any(|finding| finding.severity == Severity::Blocker)
+            || verdicts.iter().any(|(_, resolved)| !resolved);
+        fault.filter(|_| !objects).map_or(Ok(()), Err)?;
         findings.sort_by_key(|finding| finding.severity != Severity::Blocker);
         findings.truncate(FINDINGS_MAX);
-        let resolved = open.iter().map(|open| open.id.clone()).filter(|id| !verdicts.contains(&(id.clone(), false)));
+        let resolved = open
+            .iter()
+            .map(|open| open.id.clone())
+            .filter(|id| verdicts.contains(&(id.clone(), true)) && !verdicts.contains(&(id.clone(), false)));
         Ok((findings, resolved.collect()))
     }
 

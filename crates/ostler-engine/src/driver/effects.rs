@@ -104,7 +104,12 @@ impl Driver {
         let (run, context) = (self.run(), self.context().await?);
         let (mirror, mut base) = (&context.verifier.mirror, context.base_tip(&run.order.base_branch).await?);
         // What is sealed is judged as it is. Landing judges it again, merged.
-        if run.governance.is_some() {
+        // A revision that still conflicts has not done what it was sent back for.
+        let conflicts = async || {
+            let merge = context.verifier.bring_onto(&base, &run.order.base, &run.work.head, "Try the merge").await?;
+            Result::Ok(matches!(merge, ostler_git::Merge::Conflict { .. }))
+        };
+        if run.governance.is_some() && !(run.order.follows.is_some() && conflicts().await?) {
             base = match mirror.merge_base(&base, &run.work.head).await? {
                 Some(merged_in) if mirror.descends_from(&merged_in, &run.order.base).await? => merged_in,
                 _ => run.order.base.clone(),
@@ -144,7 +149,11 @@ impl Driver {
             scope: &site.scope,
             exception: run.exception.as_ref(),
             plan: run.governance.as_ref().and_then(|governance| governance.plan.as_ref()),
-            known_failures: &self.engine.store.known_failures(&order.repo)?,
+            known_failures: &if run.governance.is_some() {
+                Vec::new()
+            } else {
+                self.engine.store.known_failures(&order.repo)?
+            },
         };
         self.set_step(Some("running the checks in a fresh sandbox".into()));
         let verdict = context.verifier.verify(&request).await;

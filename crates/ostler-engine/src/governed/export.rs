@@ -54,6 +54,8 @@ impl Engine {
                 return Err(Problem::refused(format!("run {id} has been exported already, to {folder}")));
             }
         }
+        self.later_blockers(&run)?
+            .map_or(Ok(()), |why| Err(Problem::refused(format!("run {id} cannot be exported: {why}"))))?;
         let folder = destination(&caller.directory.join(folder))?;
         if let Some(failures) = Condition::failures(&run.conditions(Some(&self.record_faults(&run, caller).await?))) {
             return Err(Problem::refused(format!("the acceptance of run {id} no longer holds\n{failures}")));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ostler_core::group::{GATHERING, Kind, Progress, SPLITTING, Stop};
+use ostler_core::group::{Kind, Progress, SPLITTING, Stop};
 use ostler_core::lifecycle::Phase;
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{Landing, Reason, Run};
@@ -117,7 +117,7 @@ impl Engine {
             Kind::Swarm(_) if held.runs.iter().all(|run| !run.is_lane() || run.landed().is_none()) => {
                 return Err(Problem::refused(format!("no lane of {id} is done")));
             }
-            Kind::Swarm(_) => held.runs.last().filter(|run| run.is_member(GATHERING) && run.phase == Phase::Done),
+            Kind::Swarm(_) => field.gathering().filter(|run| run.phase == Phase::Done),
         };
         if let Some(run) = result {
             return Ok(vec![(run.order.id.clone(), Command::Land)]);
@@ -180,6 +180,13 @@ impl Held {
             |name: &&String| field.lanes().any(|lane| is_swarm && lane.name == **name && field.fate(lane) != "done");
         if let Some(unknown) = skip.iter().find(|name| !can_skip(name)) {
             return Err(Problem::usage(format!("{} has no unfinished lane called `{unknown}`", self.group.id)));
+        }
+        if let Some(budget) = budget.filter(|budget| *budget < self.group.budget && *budget < field.reserved()) {
+            let problem = format!(
+                "{budget} is less than the {} that is spent, or that unfinished runs may spend",
+                field.reserved()
+            );
+            return Err(Problem::refused(problem).hint("Abandon some of its runs first."));
         }
         let mut members = self.group.members.clone();
         for member in &mut members {

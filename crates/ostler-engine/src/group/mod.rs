@@ -13,6 +13,7 @@ use ostler_core::group::{
 use ostler_core::money::MicroUsd;
 use ostler_core::run::{CapChanges, Caps, Oracle, Order, Reason, Run};
 use ostler_core::supervisor::{Command, Input};
+use ostler_git::History;
 use ostler_store::Intent;
 use serde::{Deserialize, Serialize};
 pub use start::{BakeoffRequest, SwarmRequest, SwarmSource};
@@ -75,6 +76,25 @@ impl Engine {
         Ok(serde_json::from_str(&self.store.templates(id)?)?)
     }
 
+    /// What the run's group has left for new work. `None` for a run on its own.
+    pub(crate) fn room_in_group(&self, run: &Run) -> Result<Option<MicroUsd>> {
+        run.order.group.as_ref().map(|place| Ok(self.read_group(&place.group)?.field().unreserved())).transpose()
+    }
+
+    /// A run of a stopped group would be stopped again at once.
+    pub(crate) fn require_going_group(&self, run: &Run) -> Result<()> {
+        let place = run.order.group.as_ref().filter(|place| place.member != GATHERING);
+        match place.map(|place| self.store.group(&place.group)).transpose()?.flatten() {
+            Some(Group { id, stop: Some(Stop::Halted), .. }) => {
+                Err(Problem::refused(format!("{id} is halted")).hint(format!("Run `ostler resume {id}` first.")))
+            }
+            Some(Group { id, stop: Some(Stop::Abandoned), .. }) => {
+                Err(Problem::refused(format!("{id} has been abandoned")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Has the group looked at soon. Calls that come meanwhile share one look.
     pub(crate) fn nudge(self: &Arc<Self>, id: &str) {
         if lock(&self.nudged).insert(id.into()) {
@@ -129,15 +149,16 @@ impl Engine {
                 let command = held.bakeoff()?.score_command.clone().unwrap_or_default();
                 // It can take minutes, and a person's command must not wait for that.
                 held.turn = None;
-                let measured = self.driver(&run)?.measure("score", &command).await?;
+                let measured = self.driver(&run)?.measure("score", &command, ("ostler".into(), "ostler")).await?;
                 *held = self.hold_group(&held.group.id).await?;
-                held.group.members[member].score = Some(measured.map_or_else(Score::Failed, Score::Measured));
+                held.group.members[member].score = Some((run, measured.map_or_else(Score::Failed, Score::Measured)));
             }
             Action::Crown { run } => {
                 return Ok(held.bakeoff()?.winner.insert(run)).map(|run| Some(format!("run {run} wins")));
             }
-            Action::Retire { run } => {
-                self.driver(&run)?.feed(Input::Interrupt(Reason::Outrun, "another candidate won".into()))?
+            Action::Retire { run, reason } => {
+                let why = if reason == Reason::Outrun { "another candidate won" } else { "its group was stopped" };
+                self.driver(&run)?.feed(Input::Interrupt(reason, why.into()))?
             }
             Action::Deliver { run } => {
                 let (driver, caller) = (self.driver(&run)?, self.caller_of(&held.group.id).await);
@@ -195,7 +216,7 @@ impl Engine {
             (task, _) => task.clone().unwrap_or_default(),
         };
         (order.created_at, order.title) = (now(), member.title.clone());
-        order.group = Some(Membership { group: group.id.clone(), member: member.name.clone() });
+        order.group = Some(Membership { group: group.id.clone(), member: member.name.clone(), holds: Vec::new() });
         let caller = self.caller_of(&group.id).await;
         if member.name == SPLITTING {
             (order.quick, order.tier) = (true, Default::default());
@@ -238,7 +259,15 @@ impl Engine {
             .for_each(|caller| launch.site.repo.meet(&caller.environment));
         let mut context = self.context_for(launch, caller.as_ref()).await?;
         let head = context.base_tip(&Swarm::branch(&group.id)).await?;
-        let place = Some(Membership { group: group.id.clone(), member: GATHERING.into() });
+        let on_branch = History::Copy(&context.verifier.mirror).commits(&[&head, &format!("^{}", order.base)]).await?;
+        // Read after the tip, so that no lane is missed. One whose change the branch had already has no commit of its own.
+        let is_held = |run: &Run| match &run.placed {
+            Some(placed) => on_branch.iter().any(|commit| commit.id == placed.commit),
+            None => run.landed().is_some(),
+        };
+        let lanes = self.store.runs_of_group(&group.id)?.into_iter().filter(|run| run.is_lane() && is_held(run));
+        let holds = lanes.map(|run| run.order.id).collect();
+        let place = Some(Membership { group: group.id.clone(), member: GATHERING.into(), holds });
         let mut run = context.proposal(
             Order { title: group.title.clone(), land: group.land, group: place, tier: Default::default(), ..order },
             head,

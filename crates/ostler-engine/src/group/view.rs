@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ostler_core::Millis;
-use ostler_core::group::{GATHERING, Kind, Lane, Lanes, Member, Pick, Progress, Score, Stop, Swarm, is_group_id};
+use ostler_core::group::{Kind, Lane, Lanes, Member, Pick, Progress, Score, Stop, Swarm, is_group_id};
 use ostler_core::lifecycle::Phase;
 use ostler_core::money::MicroUsd;
 use ostler_core::name_of;
@@ -117,12 +117,16 @@ impl Held {
         let (state, detail) = field.progress();
         let entrant = |(member, run): (&Member, &Run)| {
             let ((cost, own_elapsed_ms), checks) =
-                (run.own_effort(), run.verdict.iter().flat_map(|verdict| &verdict.checks));
+                (field.effort_behind(run), run.verdict.iter().flat_map(|verdict| &verdict.checks));
             Ok(Entrant {
                 name: member.name.clone(),
                 holdout: checks.into_iter().find(|check| check.name == "holdout").cloned(),
-                score: if let Some(Score::Measured(score)) = member.score { Some(score) } else { None },
-                score_problem: if let Some(Score::Failed(why)) = &member.score { Some(why.clone()) } else { None },
+                score: if let Some(Score::Measured(score)) = field.score_of(member) { Some(*score) } else { None },
+                score_problem: if let Some(Score::Failed(why)) = field.score_of(member) {
+                    Some(why.clone())
+                } else {
+                    None
+                },
                 diff: None,
                 own_cost_micro_usd: cost.map(|cost| cost.0),
                 own_elapsed_ms,
@@ -143,9 +147,7 @@ impl Held {
         };
         let (bakeoff, result, lanes) = match &group.kind {
             Kind::Bakeoff(bakeoff) => (Some(bakeoff), bakeoff.winning_run(field), Vec::new()),
-            Kind::Swarm(_) => {
-                (None, self.runs.last().filter(|run| run.is_member(GATHERING)), field.lanes().map(lane).collect())
-            }
+            Kind::Swarm(_) => (None, field.gathering(), field.lanes().map(lane).collect()),
         };
         let started = group.members.iter().filter_map(|member| Some((member, field.latest(&member.name)?)));
         let mut view = GroupView {
@@ -223,8 +225,8 @@ impl Engine {
                     mirror.diff_size(from, run.work.draft.as_ref().unwrap_or(&run.work.head)).await?;
                 Result::Ok(DiffSize { files, added, removed })
             };
-            let first_runs = view.runs.iter().filter_map(|entrant| held.field().runs_of(&entrant.name).next());
-            let sizes = futures_util::future::try_join_all(Vec::from_iter(first_runs.map(size))).await?;
+            let latest = view.runs.iter().filter_map(|entrant| held.field().latest(&entrant.name));
+            let sizes = futures_util::future::try_join_all(Vec::from_iter(latest.map(size))).await?;
             view.runs.iter_mut().zip(sizes).for_each(|(entrant, size)| entrant.diff = Some(size));
         }
         Ok(view)
@@ -287,6 +289,19 @@ impl Engine {
             .filter(|lanes| !lanes.is_empty())
             .ok_or_else(|| Problem::refused(format!("{id} has no lanes")))?;
         toml::to_string_pretty(&Lanes { title: Some(held.group.title), lanes }).map_err(Problem::internal)
+    }
+
+    /// All that a swarm's lanes have landed, or the work of a bake-off's winner.
+    pub(crate) async fn group_diff(self: &Arc<Self>, id: &str, stat: bool) -> Result<Vec<u8>> {
+        let held = self.read_group(id)?;
+        let Some(lane) = held.runs.iter().find(|run| run.is_lane()) else {
+            let none =
+                Problem::refused(format!("{id} has no result yet")).hint(format!("`ostler show {id}` lists its runs."));
+            return Box::pin(self.diff(&self.result_of(id)?.ok_or(none)?, stat)).await;
+        };
+        let context = self.driver(&lane.order.id)?.context().await?;
+        let tip = context.base_tip(&lane.order.base_branch).await?;
+        Ok(context.verifier.mirror.diff(&lane.order.base, &tip, stat).await?)
     }
 
     /// The run that takes a group's result to its base, where it has one.

@@ -46,6 +46,16 @@ impl Engine {
             .map(|later| later.order.id))
     }
 
+    /// What a governed run's revision found stays open, although that revision came to nothing.
+    pub(crate) fn later_blockers(&self, run: &Run) -> Result<Option<String>> {
+        let Some(last) = self.followers(&run.order.id)?.pop() else { return Ok(None) };
+        let open =
+            Vec::from_iter(last.governance.iter().flat_map(|it| it.open_blockers()).map(|blocker| &blocker.title));
+        Ok((!open.is_empty()).then(|| {
+            format!("its revision, run {}, left blockers open: {}", last.order.id, ostler_core::text::some_of(&open, 5))
+        }))
+    }
+
     /// The runs that led to this one, and then this one.
     pub(crate) fn proposal_runs(&self, run: &Run) -> Result<Vec<Run>> {
         let earlier =
@@ -75,6 +85,7 @@ impl Engine {
         if request.caps != CapChanges::default() {
             self.require_person(&request.caller)?;
         }
+        self.require_going_group(&run)?;
         let asker = if self.agent_behind(&request.caller)?.is_some() { "Another agent" } else { "A person" };
         driver.meet_to_land(request.caller)?;
         let mut corrections = Vec::from_iter(
@@ -99,6 +110,9 @@ impl Engine {
                 Problem::refused(format!("nothing stands against run {id}")).hint("Say what to change with `-m`.")
             );
         }
+        // So that two revisions cannot both be given what a group has left.
+        let group = run.order.group.as_ref().map(|place| self.shared.turn_at(place.group.clone().into()));
+        let _turn = futures_util::future::OptionFuture::from(group).await;
         self.show(&driver.send_back(corrections, request.caps, answered)?)
     }
 }
@@ -117,6 +131,7 @@ impl Driver {
             return Ok(later);
         }
         let mut linked = run.sent_back(&last, now(), corrections);
+        linked.caps.usd = engine.room_in_group(&run)?.map_or(linked.caps.usd, |room| room.min(linked.caps.usd));
         linked.caps = linked.caps.with(caps);
         linked.pull.iter_mut().for_each(|pull| pull.answered.extend(answered.clone()));
         if linked.governance.as_ref().is_some_and(|it| {

@@ -76,6 +76,12 @@ impl Change {
                 Some(format!("ostler wait {later}")),
             )));
         }
+        if run.governance.is_some()
+            && let Some(problem) = self.driver.engine.later_blockers(run)?
+        {
+            let command = Some(format!("ostler revise {} -m \"Resolve the blockers\"", run.order.id));
+            return Ok(Standing::Refused(Unmet::new("blockers", problem, "Have them resolved.", command)));
+        }
         let is_in = async { Ok(tip != run.order.base && mirror.descends_from(tip, head).await?) };
         Ok(match tokio::try_join!(verifier.repo.branch_tip(&branch), is_in)? {
             (Some(moved), _) if moved != *head => {

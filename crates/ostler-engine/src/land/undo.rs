@@ -88,6 +88,9 @@ impl Engine {
     }
 
     async fn landed_run(&self, revision: &str, caller: &Caller) -> Result<String> {
+        if ostler_core::group::is_group_id(revision) {
+            return self.resolve(Some(revision), caller).await;
+        }
         let repo = UserRepo::discover(&caller.directory, &caller.environment).await?;
         let Some(id) = repo.resolve(revision).await? else {
             let unknown = |_| Problem::usage(format!("`{revision}` is neither a commit nor a run"));

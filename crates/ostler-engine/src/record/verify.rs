@@ -123,7 +123,7 @@ impl Archive {
             let heads = statement.and_then(|opened| opened.ok()).map(|evidence| evidence.sessions).unwrap_or_default();
             self.check(Scope::Run(&run), &heads, &keys, extent, &mut result)?;
         } else {
-            let unknown = |_| Problem::usage(format!("`{target}` is not one commit, run or session"));
+            let unknown = |_| Problem::usage(format!("`{target}` is not one commit, run, session or folder"));
             let id = if self.store.was_opened(&target)? {
                 target.clone()
             } else {

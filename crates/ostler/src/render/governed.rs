@@ -37,6 +37,13 @@ pub(super) fn rows(governed: &Governed, with_met: bool, with_unmet: bool) -> Str
             &format!("{}: {}", condition.name, condition.detail),
         )
     }));
+    rows.extend(
+        facts
+            .waiver
+            .iter()
+            .filter(|_| facts.sealed.is_none())
+            .map(|waiver| row("waived", &format!("the same provider may review, by {}", waiver.by))),
+    );
     rows.extend(facts.acceptance.iter().map(|signoff| row("accepted", &format!("by {}", signoff.by))));
     rows.extend(facts.export.iter().map(|export| {
         row(if export.is_complete { "exported" } else { "exporting" }, &format!("to {}", export.folder))

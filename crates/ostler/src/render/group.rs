@@ -89,6 +89,7 @@ pub fn group(group: &GroupView) -> String {
             .map(|failure| &failure.detail)
             .or(unmet)
             .and_then(|why| first_line(&why.replace('\n', ": "), 200));
+        let why = why.or((run.phase == ostler_core::lifecycle::Phase::NoChange).then(|| "it changed nothing".into()));
         report.extend(why.map(|why| row("problem", &format!("{name}: {why}"))));
         report.extend(score_problem.iter().map(|why| row("no score", &format!("{name}: {why}"))));
     }

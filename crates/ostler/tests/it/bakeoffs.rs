@@ -179,3 +179,17 @@ fn a_bake_off_that_makes_no_sense_starts_nothing() {
     assert!(operations(&world, "group").is_empty() && operations(&world, "created").is_empty());
     world.ostler(&["pick", &world.quick(FIX, &[]).id()]).exits(2).says("not part of a bake-off");
 }
+
+#[test]
+fn a_revised_candidate_is_scored_again_and_can_win() {
+    let world = checked_by("true");
+    let (adds, waits) = ("echo line >>a", "sleep 600");
+    let started = bakeoff(&world, &[adds, waits], &["--quick", "--score", "wc -l <a", "--detach"]).exits(0).id();
+    let show = || world.ostler(&["show", &started, "--json"]);
+    eventually("the first is scored", || (show().json()["runs"][0]["score"] == 1.0).then_some(()));
+    world.ostler(&["approve", &started]).exits(1);
+    world.ostler(&["revise", &run_id(&show(), 0), "-m", "More"]).exits(0);
+    world.ostler(&["resume", &started, "--max-usd", "0.01"]).exits(1).says("unfinished runs may spend");
+    world.ostler(&["abandon", &run_id(&show(), 1)]).exits(0);
+    wins(world.ostler(&["wait", &started, "--json"]).exits(0), 0).has("/runs/0/score", 2.0);
+}

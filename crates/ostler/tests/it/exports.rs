@@ -112,7 +112,7 @@ fn labels_and_evals_are_signed() {
     world
         .ostler(&["eval", &id, "fixed", "--command", "grep -c '/ 100' price.sh"])
         .exits(0)
-        .says("fixed = 1, by ostler");
+        .says("fixed = 1, by test@example.com");
     world.ostler(&["eval", &id, "none", "--command", "echo words"]).exits(1).says("not a number");
     world.ostler(&["eval", &id, "none", "nan"]).exits(2);
     world.ostler(&["label", &id, "two words"]).exits(2);

@@ -339,3 +339,17 @@ fn another_toolchain_or_an_edited_record_stops_acceptance() {
     store.execute("UPDATE operations SET actor = 'other' WHERE verb = 'command'", []).unwrap();
     world.ostler(&["ship"]).exits(1).says("record: operations: edited");
 }
+
+#[test]
+fn a_fault_that_was_found_is_not_undone_by_asking_again() {
+    let sloppy = r#"echo '[{"severity": "blocker", "title": "Say why"}, {"nonsense": 1}]' >"$OSTLER_FINDINGS""#;
+    let relenting = format!(
+        r#"if grep -q B1; then echo '[{{"blocker": "B1", "resolved": true}}]' >"$OSTLER_FINDINGS"; else {sloppy}; fi"#
+    );
+    let world = shop();
+    let ran = authorised(&world, &[("review", &relenting)]).exits(3).has("/reason", "attempts_exhausted");
+    ran.has("/governed/blockers/0/title", "Say why").has("/governed/blockers/0/closed_in", ());
+
+    let fails = r#"echo '[{"criterion": "ten", "passed": false}, {"criterion": 1}]' >"$OSTLER_FINDINGS""#;
+    authorised(&shop(), &[("validate", fails)]).exits(3).has("/governed/blockers/0/criterion", "ten");
+}

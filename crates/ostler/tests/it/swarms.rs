@@ -169,3 +169,20 @@ fn the_daemon_can_be_killed_at_any_instant_of_a_swarm_or_a_bake_off() {
         );
     }
 }
+
+#[test]
+fn a_lane_that_finishes_after_a_landing_is_not_taken_for_landed() {
+    let world = checked_by("true");
+    let list = lanes(&[("first", "touch first", &[]), ("late", "touch late CLAUDE.md", &[])]);
+    let ran = swarm(&world, &list, &[]).exits(3);
+    let (id, late) = (ran.id(), ran.json()["lanes"][1]["run"].as_str().unwrap().to_owned());
+    world.ostler(&["land", &id, "--dry-run"]).exits(1).says("offered nothing");
+    world.ostler(&["land", &id]).exits(0);
+    world.ostler(&["approve", &late]).exits(0);
+    world.ostler(&["wait", &id, "--json"]).exits(0).has("/landed", ());
+    world.ostler(&["diff", &id, "--stat"]).says("first").says("late");
+    world.ostler(&["land", &id]).exits(3).says("tampering");
+    world.ostler(&["approve", &id]).exits(0);
+    assert_eq!(world.sh("ls"), "CLAUDE.md\nfirst\nlate\nostler.toml");
+    world.ostler(&["undo", &id]).exits(0);
+}
