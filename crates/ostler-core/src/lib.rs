@@ -5,6 +5,7 @@
 pub mod attention;
 pub mod governed;
 pub mod group;
+pub mod hosting;
 pub mod lifecycle;
 pub mod mark;
 pub mod money;

@@ -9,6 +9,8 @@ use crate::verdict::{CheckStatus, Outcome, Verdict};
 use crate::{name_of, text};
 
 const FLAKE_RATE_DEFAULT: f64 = 0.05;
+/// Marks a result that Ostler did not see for itself.
+pub(crate) const ON_THE_FORGE: &str = "on the forge:";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,7 +24,7 @@ pub enum Requirement {
     SignedCommits,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
     /// A fast-forward where one is possible.
@@ -104,14 +106,18 @@ impl Policy {
             run.order.proposed_by.is_none()
                 && run.approvals.iter().all(|given| Some(&given.patch) != verdict.patch.as_ref())
         });
-        let mut unmet = Vec::from_iter(not_green(run, verdict));
+        let mut unmet = Vec::from_iter(run.heard.obstacle.clone().into_iter().chain(not_green(run, verdict)));
         // With no merged tree, nothing more can be judged.
         if verdict.patch.is_none() {
             return unmet;
         }
         unmet.extend(reported(run));
-        if let Some(objectors) = run.pull.as_ref().map(|pull| &pull.objectors).filter(|objectors| !objectors.is_empty())
-        {
+        if let Some((asked, only)) = run.heard.merging.method.zip(self.method).filter(|(asked, only)| asked != only) {
+            let problem = format!("the method is {}, and the policy's is {}", name_of(asked), name_of(only));
+            unmet.push(Unmet::new("method", problem, &format!("Merge it with `--{}`.", name_of(only)), None));
+        }
+        let objectors = run.pull.as_ref().map_or(&run.heard.objectors, |pull| &pull.objectors);
+        if !objectors.is_empty() {
             let problem = format!("changes are requested by {}", text::some_of(objectors, 10));
             unmet.push(Unmet::new(
                 "no_objection",
@@ -233,17 +239,17 @@ pub fn goes_back(run: &Run, verdict: &Verdict) -> bool {
 }
 
 fn reported(run: &Run) -> Option<Unmet> {
-    let (id, results) = (&run.order.id, &run.pull.as_ref()?.results);
+    let (id, results) = (&run.order.id, run.pull.as_ref().map_or(&run.heard.results, |pull| &pull.results));
     let named = |passed: Option<bool>| {
         Vec::from_iter(results.iter().filter(|result| result.passed == passed).map(|result| &result.name))
     };
     let (problem, remedy, command) = match (&named(Some(false))[..], &named(None)[..]) {
         ([], []) => return None,
         ([], running) => {
-            (format!("still running on the forge: {}", text::some_of(running, 10)), "Wait, and land again.", "land")
+            (format!("still running {ON_THE_FORGE} {}", text::some_of(running, 10)), "Wait, and land again.", "land")
         }
         (failed, _) => (
-            format!("failed on the forge: {}", text::some_of(failed, 10)),
+            format!("failed {ON_THE_FORGE} {}", text::some_of(failed, 10)),
             "Send the failures back to the agent.",
             "revise",
         ),
@@ -260,7 +266,7 @@ impl Run {
             self.pull.iter().filter(|pull| pull.commit_for(&self.work.head).is_some()).flat_map(|pull| &pull.approvers);
         let here: BTreeSet<&str> =
             here.filter(|by| Some(*by) != self.order.proposed_by.as_ref()).map(String::as_str).collect();
-        std::cmp::max_by_key(here, there.map(String::as_str).collect(), BTreeSet::len)
+        std::cmp::max_by_key(here, there.chain(&self.heard.approvers).map(String::as_str).collect(), BTreeSet::len)
     }
 
     /// What to tell the agent about a verdict against its work.

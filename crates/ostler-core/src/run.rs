@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::Millis;
 use crate::governed::Governance;
 use crate::group::Membership;
+use crate::hosting::{Heard, PullPlace};
 use crate::lifecycle::Phase;
 use crate::mark::SignedMark;
 use crate::money::{MicroUsd, Spend};
@@ -183,6 +184,7 @@ pub struct Order {
     /// The run that it undoes.
     pub reverts: Option<String>,
     pub group: Option<Membership>,
+    pub hosted: Option<PullPlace>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -329,6 +331,7 @@ pub struct Run {
     pub approvals: Vec<Approval>,
     /// Set once a pull request is wanted.
     pub pull: Option<Pull>,
+    pub heard: Heard,
     pub governance: Option<Box<Governance>>,
     pub marks: Vec<SignedMark>,
     pub(crate) link: Link,
@@ -371,6 +374,7 @@ impl Run {
             placed: None,
             approvals: Vec::new(),
             pull: None,
+            heard: Heard::default(),
             governance: None,
             marks: Vec::new(),
             link: Link::Idle,
@@ -473,7 +477,9 @@ impl Run {
     }
 
     pub fn merge_message(&self) -> String {
-        self.stamp(&crate::text::subject(&format!("Merge {}: {}", self.branch(), self.order.title)).unwrap_or_default())
+        let what =
+            self.order.hosted.as_ref().map_or_else(|| self.branch(), |place| format!("pull request #{}", place.number));
+        self.stamp(&crate::text::subject(&format!("Merge {what}: {}", self.order.title)).unwrap_or_default())
     }
 
     /// A commit message with this run's trailers.

@@ -50,6 +50,21 @@ pub(crate) struct Config {
     org_policy: Option<PathBuf>,
     remote: Option<String>,
     pub forges: BTreeMap<String, ostler_forge::Settings>,
+    pub server: ServerConfig,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ServerConfig {
+    /// Hosts that webhooks and mirrors may reach, although their addresses are private.
+    pub private_hosts: Vec<String>,
+    poll: Option<Span>,
+}
+
+impl ServerConfig {
+    pub fn poll(&self) -> Duration {
+        self.poll.map_or(Duration::from_secs(60), |span| span.0.max(Duration::from_secs(1)))
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -166,18 +181,13 @@ impl Config {
 
     /// The user's and their organisation's. `file` is where this was read from.
     pub fn policy(&self, file: &Path) -> Result<Policy> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Shared {
-            land: Policy,
-        }
         let Some(shared) = self.org_policy.as_ref().map(|path| file.with_file_name("").join(path)) else {
             return Ok(self.land.clone());
         };
         let name = shared.display().to_string();
         let bytes =
             std::fs::read(&shared).map_err(|error| Problem::usage(format!("{name} cannot be read: {error}")))?;
-        Ok(self.land.clone().union(parse_toml::<Shared>(&name, &bytes)?.land))
+        Ok(self.land.clone().union(shared_policy(&name, &bytes)?))
     }
 
     pub fn remote(&self) -> &str {
@@ -202,6 +212,16 @@ impl Config {
     pub fn runs_max(&self) -> usize {
         self.max_runs.map_or(RUNS_MAX_DEFAULT, usize::from)
     }
+}
+
+/// From a file that holds a `[land]` table alone.
+pub(crate) fn shared_policy(name: &str, bytes: &[u8]) -> Result<Policy> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Shared {
+        land: Policy,
+    }
+    Ok(parse_toml::<Shared>(name, bytes)?.land)
 }
 
 /// `caps`, lowered to a repository's limits.

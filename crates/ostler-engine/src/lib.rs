@@ -17,6 +17,7 @@ mod edits;
 mod external;
 mod governed;
 mod group;
+pub mod hosting;
 mod keys;
 mod land;
 mod log;
@@ -32,6 +33,7 @@ mod session;
 mod space;
 mod submit;
 mod view;
+mod webhook;
 mod workspace;
 
 use std::collections::{HashMap, HashSet};
@@ -90,6 +92,7 @@ pub struct Engine {
     creating: Mutex<()>,
     /// The groups that are about to be looked at.
     nudged: Mutex<HashSet<String>>,
+    pushes: hosting::Pushes,
 }
 
 impl Engine {
@@ -98,6 +101,7 @@ impl Engine {
         let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed, turn_secrets, nudged) =
             Default::default();
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
+        hosting::finish_restore(&home)?;
         let store = Store::open(&home)?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
         let engine = Arc::new(Self {
@@ -117,6 +121,7 @@ impl Engine {
             bubblewraps,
             creating,
             nudged,
+            pushes: Default::default(),
         });
         engine.lapse_old_asks()?;
         engine.reconcile().await?;
@@ -130,6 +135,8 @@ impl Engine {
         record::Archive::open(&self.home)
     }
 }
+
+const DAY_MS: Millis = 24 * 60 * 60 * 1000;
 
 fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)

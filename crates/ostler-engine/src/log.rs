@@ -118,6 +118,7 @@ pub fn describe(event: &Event) -> (&'static str, String) {
             ("command", format!("waive, by {}: {}", waiver.by, waiver.reason))
         }
         Event::Governed(fact) => ("governed", describe_fact(fact)),
+        Event::Hosted(it) => ("hosted", format!("{} in {}: {}", it.what, it.org, it.detail)),
         Event::Marked(mark) => ("marked", mark.to_string()),
         Event::Group { id, what } => ("group", format!("{id}: {what}")),
         Event::Handoff { from, to } => ("handoff", format!("from {from} to {to}")),

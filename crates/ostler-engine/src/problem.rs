@@ -10,6 +10,12 @@ pub enum ProblemKind {
     /// Wrong usage or bad configuration.
     Usage,
     Refused,
+    /// On a team server: there is no valid token.
+    Unauthenticated,
+    /// The token or the role is too narrow.
+    Forbidden,
+    /// It does not exist, or is not the caller's to see.
+    NotFound,
     Internal,
 }
 
@@ -31,6 +37,18 @@ impl Problem {
 
     pub fn refused(message: impl ToString) -> Self {
         Self { kind: ProblemKind::Refused, ..Self::usage(message) }
+    }
+
+    pub fn of(kind: ProblemKind, message: impl ToString) -> Self {
+        Self { kind, ..Self::usage(message) }
+    }
+
+    pub fn forbidden(message: impl ToString) -> Self {
+        Self::of(ProblemKind::Forbidden, message)
+    }
+
+    pub fn not_found(what: impl std::fmt::Display) -> Self {
+        Self::of(ProblemKind::NotFound, format!("{what} does not exist, or is not yours to see"))
     }
 
     pub fn internal(message: impl ToString) -> Self {

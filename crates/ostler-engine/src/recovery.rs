@@ -92,7 +92,7 @@ impl Engine {
     }
 
     pub fn runs_under_way(&self) -> Result<usize> {
-        Ok(self.store.runs_under_way()?.len().max(self.store.groups_under_way()?.len()))
+        Ok(self.store.own_runs_under_way()?.len().max(self.store.groups_under_way()?.len()))
     }
 
     /// Halts every run that is at work, and gives their ids once their work is saved.
@@ -102,7 +102,7 @@ impl Engine {
             groups.extend(self.command_group(&id, crate::GroupCommand::Halt, Default::default()).await.map(|_| id));
         }
         let drivers: Vec<Arc<Driver>> =
-            self.store.runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
+            self.store.own_runs_under_way()?.iter().map(|id| self.driver(id)).collect::<Result<_>>()?;
         let halted =
             drivers.iter().filter(|driver| !driver.run().is_settled() && driver.feed(Command::Halt.into()).is_ok());
         let halted = halted

@@ -103,6 +103,7 @@ impl Engine {
         let id = &if matches!(request.command, Command::Land) { self.current(id)? } else { id.into() };
         let (driver, CommandRequest { id: command_id, caller, mut command, agent, edited_tests }) =
             (self.driver(id)?, request);
+        crate::hosting::require_own(&driver.run())?;
         if command_id.as_deref().is_some_and(|command_id| driver.run().has_obeyed(command_id)) {
             return driver.view();
         }
@@ -193,7 +194,12 @@ impl Engine {
     }
 
     pub(crate) fn launch(&self, id: &str) -> Result<Launch> {
-        Ok(serde_json::from_str(&self.store.launch(id)?)?)
+        let launch: Launch = serde_json::from_str(&self.store.launch(id)?)?;
+        // A server may have been restored to another place.
+        Ok(match launch.site.repo.git_dir.file_name().filter(|_| launch.site.repo.is_hosted) {
+            Some(name) => Launch { site: self.hosted_site(name.as_ref(), launch.site.check.clone()), ..launch },
+            None => launch,
+        })
     }
 }
 

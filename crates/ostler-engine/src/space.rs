@@ -57,14 +57,14 @@ impl Engine {
 
     /// Frees idle checkouts, old caches, and payloads that are past their time. Diffs and saved work stay.
     pub async fn gc(self: &Arc<Self>) -> Result<SpaceReport> {
-        let before = self.used_bytes().await?;
+        let before = bytes_in(&self.home).await?;
         let (kept, aged_payloads) = (self.free(COLLECTED_AFTER).await?, self.age_payloads().await?);
-        let used_bytes = self.used_bytes().await?;
+        let used_bytes = bytes_in(&self.home).await?;
         Ok(SpaceReport { freed_bytes: before.saturating_sub(used_bytes), used_bytes, aged_payloads, kept })
     }
 
     pub(crate) async fn sweep(self: &Arc<Self>) -> Result<()> {
-        self.free(SWEPT_AFTER).await.and(self.age_payloads().await).map(drop)
+        self.free(SWEPT_AFTER).await.and(self.age_payloads().await).and(self.tidy_hosted().await)
     }
 
     async fn free(self: &Arc<Self>, (checkouts_after, caches_after): (Duration, Duration)) -> Result<Vec<String>> {
@@ -96,15 +96,15 @@ impl Engine {
         }
         Ok(kept)
     }
+}
 
-    async fn used_bytes(&self) -> Result<u64> {
-        let files = walkdir::WalkDir::new(&self.home).into_iter().flatten();
-        tokio::task::spawn_blocking(|| {
-            files.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
-        })
-        .await
-        .map_err(Problem::internal)
-    }
+pub(crate) async fn bytes_in(folder: &Path) -> Result<u64> {
+    let files = walkdir::WalkDir::new(folder).into_iter().flatten();
+    tokio::task::spawn_blocking(|| {
+        files.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
+    })
+    .await
+    .map_err(Problem::internal)
 }
 
 pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {

@@ -1,12 +1,12 @@
-//! Requests about one repository, through octocrab: paging, rate limits, and errors in the forge's words.
+//! Requests about one repository: paging, rate limits, and errors in the forge's words.
 
 use std::time::{Duration, SystemTime};
 
-use hyper::{HeaderMap, Method};
-use octocrab::Octocrab;
+use reqwest::Method;
+use reqwest::header::HeaderMap;
 use serde_json::Value;
 
-use crate::{Error, Location, Result};
+use crate::{Error, Location, Result, Route};
 
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(30);
 /// A longer rate limit is reported, and not waited out.
@@ -16,19 +16,28 @@ const TRIES_MAX: u32 = 4;
 const PAGES_MAX: u32 = 100;
 
 pub struct Api {
-    client: Octocrab,
+    client: reqwest::Client,
+    url: String,
+    token: Option<String>,
     pub location: Location,
     /// Ends in the repository's path and a slash.
     root: String,
 }
 
 impl Api {
-    pub fn new(location: &Location, url: &str, token: Option<&str>) -> Result<Self> {
-        let builder =
-            Octocrab::builder().base_uri(url.trim_end_matches('/')).map_err(|error| location.unreachable(&error))?;
-        let builder = token.into_iter().fold(builder, |builder, token| builder.personal_token(token));
-        let client = builder.build().map_err(|error| location.unreachable(&error))?;
-        Ok(Self { client, root: format!("/repos/{}/{}/", location.owner, location.name), location: location.clone() })
+    pub fn new(location: &Location, url: &str, token: Option<&str>, route: &Route) -> Result<Self> {
+        let client = route
+            .client()
+            .and_then(|client| client.timeout(REQUEST_TIME_MAX).build())
+            .map_err(|error| location.unreachable(&error))?;
+        let (url, token) = (url.trim_end_matches('/').into(), token.map(Into::into));
+        Ok(Self {
+            client,
+            url,
+            token,
+            root: format!("/repos/{}/{}/", location.owner, location.name),
+            location: location.clone(),
+        })
     }
 
     pub async fn get(&self, route: &str) -> Result<Value> {
@@ -63,18 +72,15 @@ impl Api {
         let mut tries = 0;
         loop {
             let exchange = async {
-                let request = self.client.build_request(hyper::Request::builder().method(&method).uri(path), body)?;
-                let response = self.client.execute(request).await?;
-                Ok::<_, octocrab::Error>((
-                    response.status(),
-                    response.headers().clone(),
-                    self.client.body_to_string(response).await?,
-                ))
+                let request = self.client.request(method.clone(), format!("{}{path}", self.url));
+                let request = self.token.iter().fold(request, |request, token| request.bearer_auth(token));
+                let request = body.iter().fold(request, |request, body| {
+                    request.header("content-type", "application/json").body(body.to_string())
+                });
+                let response = request.send().await?;
+                reqwest::Result::Ok((response.status(), response.headers().clone(), response.text().await?))
             };
-            let answer = tokio::time::timeout(REQUEST_TIME_MAX, exchange)
-                .await
-                .map_err(|late| self.location.unreachable(&late))?;
-            let (status, headers, text) = answer.map_err(|error| self.location.unreachable(&error))?;
+            let (status, headers, text) = exchange.await.map_err(|error| self.location.unreachable(&error))?;
             let reply: Value = serde_json::from_str(&text).unwrap_or_default();
             if status.is_success() && (!reply.is_null() || method != Method::GET || text.trim() == "null") {
                 return Ok((reply, headers));

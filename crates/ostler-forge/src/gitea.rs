@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use hyper::Method;
+use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::{Api, Error, Forge, Remark, Result, remark};

@@ -1,7 +1,7 @@
 //! GitHub, and GitHub Enterprise.
 
 use async_trait::async_trait;
-use hyper::Method;
+use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::{Api, CheckResult, Forge, Remark, Result, remark, statuses, string, words};

@@ -4,11 +4,13 @@ mod api;
 mod gitea;
 mod github;
 mod location;
+mod route;
 pub mod text;
 
 use async_trait::async_trait;
-use hyper::Method;
-pub use location::{Kind, Location, Settings};
+pub use location::{Kind, Link, Location, Settings};
+use reqwest::Method;
+pub use route::{Login, Route};
 use serde_json::{Value, json};
 
 use crate::api::Api;
@@ -42,6 +44,8 @@ pub struct PullRequest {
     pub number: u64,
     pub url: String,
     pub author: String,
+    pub title: String,
+    pub branch: String,
     pub head: String,
     pub base: String,
     pub is_open: bool,
@@ -116,17 +120,11 @@ pub trait Forge: Send + Sync {
     }
 
     async fn pull(&self, number: u64) -> Result<PullRequest> {
-        let pull = self.api().get(&format!("pulls/{number}")).await?;
-        Ok(PullRequest {
-            number,
-            url: string(&pull["html_url"]),
-            author: login(&pull),
-            head: string(&pull["head"]["sha"]),
-            base: string(&pull["base"]["ref"]),
-            is_open: pull["state"] == "open",
-            mergeable: pull["mergeable"].as_bool(),
-            merged_as: pull["merge_commit_sha"].as_str().filter(|_| pull["merged"] == true).map(Into::into),
-        })
+        Ok(pull_request(&self.api().get(&format!("pulls/{number}")).await?))
+    }
+
+    async fn open_pulls(&self) -> Result<Vec<PullRequest>> {
+        Ok(self.api().list("pulls?state=open", None).await?.iter().map(pull_request).collect())
     }
 
     /// Opens a pull request for the branch, or brings the one that there is up to date. Gives its number.
@@ -148,9 +146,9 @@ pub trait Forge: Send + Sync {
         }
     }
 
-    async fn post_status(&self, commit: &str, passed: bool, description: &str) -> Result<()> {
+    async fn post_status(&self, commit: &str, state: &str, description: &str) -> Result<()> {
         let description: String = description.chars().take(140).collect();
-        let status = json!({"state": if passed { "success" } else { "failure" }, "context": STATUS_NAME, "description": description});
+        let status = json!({"state": state, "context": STATUS_NAME, "description": description});
         self.api().send(Method::POST, &format!("statuses/{commit}"), status).await.map(drop)
     }
 
@@ -181,6 +179,21 @@ pub trait Forge: Send + Sync {
         remarks.extend(self.line_remarks(number, &reviews).await?);
         remarks.retain(|remark| !remark.text.trim().is_empty());
         Ok(remarks)
+    }
+}
+
+fn pull_request(pull: &Value) -> PullRequest {
+    PullRequest {
+        number: pull["number"].as_u64().unwrap_or_default(),
+        url: string(&pull["html_url"]),
+        author: login(pull),
+        title: string(&pull["title"]),
+        branch: string(&pull["head"]["ref"]),
+        head: string(&pull["head"]["sha"]),
+        base: string(&pull["base"]["ref"]),
+        is_open: pull["state"] == "open",
+        mergeable: pull["mergeable"].as_bool(),
+        merged_as: pull["merge_commit_sha"].as_str().filter(|_| pull["merged"] == true).map(Into::into),
     }
 }
 

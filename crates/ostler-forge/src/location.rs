@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::Duration;
 
-use hyper::Method;
+use reqwest::Method;
 use serde::Deserialize;
 
 use crate::gitea::Gitea;
 use crate::github::GitHub;
-use crate::{Api, Error, Forge, Result};
+use crate::{Api, Error, Forge, Login, Result, Route};
 
 const GH_TIME_MAX: Duration = Duration::from_secs(20);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     GitHub,
@@ -37,6 +37,15 @@ pub struct Location {
     pub site: String,
     pub owner: String,
     pub name: String,
+}
+
+/// A forge, and what git needs to reach it. It holds a token, and so has no `Debug`.
+pub struct Link {
+    pub forge: Box<dyn Forge>,
+    pub token: String,
+    pub route: Route,
+    /// It is an Ostler server, which gives its own verdicts.
+    pub is_team_server: bool,
 }
 
 impl Location {
@@ -64,15 +73,45 @@ impl Location {
 
     /// Where the host is GitHub's own, or the user has named it.
     pub fn known_kind(&self, settings: &Settings, environment: &BTreeMap<String, String>) -> Option<Kind> {
-        settings.kind.or((self.is_githubs() || environment.get("GH_HOST") == Some(&self.host)).then_some(Kind::GitHub))
+        settings.kind.or((self.is_githubs()
+            || environment.get("GH_HOST") == Some(&self.host)
+            || self.login(environment).is_some())
+        .then_some(Kind::GitHub))
     }
 
-    /// Gives the forge, and the token that it is reached with.
-    pub async fn connect(
+    fn login(&self, environment: &BTreeMap<String, String>) -> Option<Login> {
+        Login::of(environment).filter(|login| login.url.eq_ignore_ascii_case(&self.site))
+    }
+
+    pub fn reach(&self, kind: Kind, api: Option<&String>, token: String, route: Route) -> Result<Link> {
+        let usual = match kind {
+            Kind::GitHub if self.is_githubs() => format!("https://api.{}", self.host),
+            Kind::GitHub => format!("{}/api/v3", self.site),
+            Kind::Gitea => format!("{}/api/v1", self.site),
+        };
+        let api = Api::new(self, api.unwrap_or(&usual), Some(&token), &route)?;
+        let forge: Box<dyn Forge> = if kind == Kind::GitHub { Box::new(GitHub(api)) } else { Box::new(Gitea(api)) };
+        Ok(Link { forge, token, route, is_team_server: false })
+    }
+
+    pub async fn connect(&self, settings: &Settings, environment: &BTreeMap<String, String>) -> Result<Link> {
+        if let Some(login) = self.login(environment) {
+            return Ok(Link {
+                is_team_server: true,
+                ..self.reach(Kind::GitHub, None, login.token.clone(), login.route())?
+            });
+        }
+        let (kind, token) = self.credential(settings, environment, true).await?;
+        self.reach(kind, settings.api.as_ref(), token, Route::default())
+    }
+
+    /// What kind of forge it is, and the user's token for it.
+    pub async fn credential(
         &self,
         settings: &Settings,
         environment: &BTreeMap<String, String>,
-    ) -> Result<(Box<dyn Forge>, String)> {
+        asks_gh: bool,
+    ) -> Result<(Kind, String)> {
         let named = self.known_kind(settings, environment);
         let kind = match named {
             Some(kind) => kind,
@@ -82,28 +121,26 @@ impl Location {
         let mut environment = environment.clone();
         environment.retain(|name, _| named.is_some() || !name.ends_with("_ENTERPRISE_TOKEN"));
         let environment = &environment;
-        let (variables, usual_api) = match kind {
-            Kind::GitHub if self.is_githubs() => (["GH_TOKEN", "GITHUB_TOKEN"], format!("https://api.{}", self.host)),
-            Kind::GitHub => (["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"], format!("{}/api/v3", self.site)),
-            Kind::Gitea => (["GITEA_TOKEN", "FORGEJO_TOKEN"], format!("{}/api/v1", self.site)),
+        let variables = match kind {
+            Kind::GitHub if self.is_githubs() => ["GH_TOKEN", "GITHUB_TOKEN"],
+            Kind::GitHub => ["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"],
+            Kind::Gitea => ["GITEA_TOKEN", "FORGEJO_TOKEN"],
         };
         let mut token = variables
             .iter()
             .filter_map(|name| environment.get(*name))
             .map(|token| token.trim().to_owned())
             .find(|token| !token.is_empty());
-        if token.is_none() && kind == Kind::GitHub {
+        if token.is_none() && kind == Kind::GitHub && asks_gh {
             token = self.ask_gh(environment).await;
         }
         let token = token.filter(|token| token.bytes().all(|byte| byte.is_ascii_graphic()));
-        let token = token.ok_or_else(|| Error::NoToken { host: self.host.clone(), variable: variables[0] })?;
-        let api = Api::new(self, settings.api.as_ref().unwrap_or(&usual_api), Some(&token))?;
-        Ok((if kind == Kind::GitHub { Box::new(GitHub(api)) } else { Box::new(Gitea(api)) }, token))
+        Ok((kind, token.ok_or_else(|| Error::NoToken { host: self.host.clone(), variable: variables[0] })?))
     }
 
     /// With no token, since it is not yet known whose may go there.
     async fn probe(&self) -> Result<Kind> {
-        let api = Api::new(self, &self.site, None)?;
+        let api = Api::new(self, &self.site, None, &Route::default())?;
         match api.request(Method::GET, "/api/v1/version", None).await {
             Ok((reply, _)) if reply["version"].is_string() => Ok(Kind::Gitea),
             Err(Error::Refused { message, .. }) if message.contains("signed in user") => Ok(Kind::Gitea),

@@ -111,14 +111,8 @@ impl Git {
     }
 
     pub async fn output(&mut self) -> Result<Output> {
-        let mut child = self.command.spawn().map_err(Error::Missing)?;
-        let (stdin, input) = (child.stdin.take(), self.input.take());
-        let feed = async move {
-            if let (Some(mut stdin), Some(input)) = (stdin, input) {
-                // If git stops reading, its exit status says why.
-                let _ = stdin.write_all(&input).await;
-            }
-        };
+        let mut child = self.spawn()?;
+        let feed = self.feed(&mut child);
         let late = |_| Error::Failed {
             command: self.name.clone(),
             stderr: format!("it took over {} s", self.time_max.as_secs()),
@@ -126,6 +120,39 @@ impl Git {
         Ok(tokio::time::timeout(self.time_max, async { tokio::join!(feed, child.wait_with_output()).1 })
             .await
             .map_err(late)??)
+    }
+
+    /// For output that is read as it comes.
+    pub fn spawn(&mut self) -> Result<tokio::process::Child> {
+        self.command.spawn().map_err(Error::Missing)
+    }
+
+    fn feed(&mut self, child: &mut tokio::process::Child) -> impl Future<Output = ()> + use<> {
+        let (stdin, input) = (child.stdin.take(), self.input.take());
+        async move {
+            if let (Some(mut stdin), Some(input)) = (stdin, input) {
+                // If git stops reading, its exit status says why.
+                let _ = stdin.write_all(&input).await;
+            }
+        }
+    }
+
+    /// Visits each line, so that memory does not grow with the output.
+    pub async fn each_line(mut self, mut visit: impl FnMut(&str)) -> Result<()> {
+        let mut child = self.spawn()?;
+        let (feed, stdout) = (self.feed(&mut child), child.stdout.take());
+        let read = async move {
+            let (mut lines, mut line) =
+                (tokio::io::BufReader::with_capacity(64 << 10, stdout.expect("it is piped")), Vec::new());
+            while tokio::io::AsyncBufReadExt::read_until(&mut lines, b'\n', &mut line).await? > 0 {
+                visit(&String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line)));
+                line.clear();
+            }
+            std::io::Result::Ok(())
+        };
+        let ((), read, output) = tokio::join!(feed, read, child.wait_with_output());
+        let output = read.and(output)?;
+        if output.status.success() { Ok(()) } else { Err(self.failure(&output)) }
     }
 
     pub fn failure(&self, output: &Output) -> Error {

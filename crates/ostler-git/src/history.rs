@@ -9,6 +9,12 @@ use crate::{Mirror, Result, UserRepo};
 
 const COMMIT_FORMAT: &str = "--format=%H%x00%T%x00%P%x00%an%x00%ae%x00%ad%x00%cn%x00%ce%x00%cd%x00%B";
 
+/// Each commit's message, and the lines that it adds or removes, with no context.
+pub(crate) const PATCH_LOG: [&str; 8] =
+    ["log", "--format=commit %H%n%w(0,4,4)%B", "--patch", "--unified=0", "--text", "--cc", "-M", "--root"];
+pub(crate) const COMMIT_LOG: [&str; 7] =
+    ["log", "-z", "--date=raw", "--no-show-signature", "--no-notes", "--encoding=UTF-8", COMMIT_FORMAT];
+
 #[derive(Clone, Copy)]
 pub enum History<'a> {
     Copy(&'a Mirror),
@@ -29,6 +35,19 @@ pub struct Commit {
 }
 
 impl Commit {
+    pub(crate) fn all_in(listed: &[u8]) -> Vec<Self> {
+        let fields: Vec<String> = String::from_utf8_lossy(listed).split('\0').map(Into::into).collect();
+        let commit = |[id, tree, parents, a, b, c, x, y, z, message]: [String; 10]| {
+            let parents = parents.split_whitespace().map(Into::into).collect();
+            Commit { id, tree, parents, author: [a, b, c], committer: [x, y, z], message }
+        };
+        fields.as_chunks().0.iter().cloned().map(commit).collect()
+    }
+
+    pub fn author(&self) -> crate::Identity {
+        crate::Identity { name: self.author[0].clone(), email: self.author[1].clone() }
+    }
+
     pub fn subject(&self) -> &str {
         self.message.lines().next().unwrap_or_default()
     }
@@ -71,17 +90,10 @@ impl History<'_> {
 
     /// What `git log` lists for `selection`, newest first, and never a parent before its child.
     pub async fn commits(self, selection: &[&str]) -> Result<Vec<Commit>> {
-        let flags = ["log", "-z", "--date=raw", "--no-show-signature", "--no-notes", "--encoding=UTF-8", COMMIT_FORMAT];
         let mut selection = selection.to_vec();
         selection.dedup();
         let order = selection.iter().any(|word| word.starts_with('^')).then_some("--topo-order");
-        let listed = self.ask(self.git().args(flags).args(order).args(&selection).args(["--"])).await?;
-        let fields: Vec<String> = String::from_utf8_lossy(&listed).split('\0').map(Into::into).collect();
-        let commit = |[id, tree, parents, a, b, c, x, y, z, message]: [String; 10]| {
-            let parents = parents.split_whitespace().map(Into::into).collect();
-            Commit { id, tree, parents, author: [a, b, c], committer: [x, y, z], message }
-        };
-        Ok(fields.as_chunks().0.iter().cloned().map(commit).collect())
+        Ok(Commit::all_in(&self.ask(self.git().args(COMMIT_LOG).args(order).args(&selection).args(["--"])).await?))
     }
 
     pub async fn commit(self, id: &str) -> Result<Commit> {

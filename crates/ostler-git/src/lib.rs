@@ -6,6 +6,7 @@
 mod checkout;
 mod command;
 mod history;
+mod hosted;
 mod land;
 mod memory;
 mod mirror;
@@ -21,9 +22,10 @@ use std::path::PathBuf;
 
 pub use checkout::{Checkout, Layout};
 pub use history::{Blame, Commit, History, Patch};
+pub use hosted::{Arrival, Hosted, Update, is_plain_name};
 pub use land::Blocked;
 pub use mirror::{Merge, Mirror};
-pub use notes::{NOTES_REF, Note};
+pub use notes::{NOTES_REF, Note, SERVER_NOTES_REF};
 pub use remote::Remote;
 pub use rewrite::CommitSettings;
 pub use snapshot::{EXPORT_SCRIPT, Exported};

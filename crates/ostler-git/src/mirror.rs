@@ -82,6 +82,10 @@ impl Mirror {
         self.fetch(&self.root.join("work.git"), repo, &repo.git_dir, commit).await
     }
 
+    pub fn has_candidate(&self, commit: &str) -> bool {
+        self.root.join("work.git/refs/imported").join(commit).exists()
+    }
+
     async fn fetch(&self, into: &Path, repo: &UserRepo, from: &Path, commit: &str) -> Result<()> {
         let name = format!("refs/imported/{commit}");
         if into.join(&name).exists() {
@@ -244,9 +248,8 @@ impl Mirror {
         Ok(String::from_utf8_lossy(&listed).lines().fold([0; 3], add))
     }
 
-    /// The lines that each commit of `head` that `base` lacks adds or removes, as a patch without context.
-    pub async fn history_patch(&self, base: &str, head: &str) -> Result<Vec<u8>> {
-        let flags = ["log", "--format=commit %H%n%w(0,4,4)%B", "--patch", "--unified=0", "--text", "--cc", "-M"];
-        self.git().args(flags).args([head, &format!("^{base}")]).bytes().await
+    /// Visits the patches of the commits of `head` that `base` lacks.
+    pub async fn history_patch(&self, base: &str, head: &str, visit: impl FnMut(&str)) -> Result<()> {
+        self.git().args(crate::history::PATCH_LOG).args([head, &format!("^{base}")]).each_line(visit).await
     }
 }

@@ -5,6 +5,8 @@ use std::path::Path;
 use crate::{History, Identity, Result, UserRepo};
 
 pub const NOTES_REF: &str = "refs/notes/ostler";
+/// A team server's own statements, which no push can replace.
+pub const SERVER_NOTES_REF: &str = "refs/notes/ostler-server";
 
 /// Texts, each with the keys that it is filed under.
 #[derive(Debug, Clone, Default)]
@@ -19,7 +21,7 @@ impl UserRepo {
 
     /// It fails, and changes nothing, if the notes move meanwhile.
     pub async fn add_notes(&self, notes: &[Note]) -> Result<()> {
-        self.add_notes_to(NOTES_REF, notes).await
+        self.add_notes_to(if self.is_hosted { SERVER_NOTES_REF } else { NOTES_REF }, notes).await
     }
 
     pub(crate) async fn add_notes_to(&self, reference: &str, notes: &[Note]) -> Result<()> {
@@ -57,10 +59,14 @@ impl UserRepo {
     }
 
     async fn own_notes(&self, keys: &[String]) -> Result<Vec<Option<Vec<u8>>>> {
-        let names: Vec<_> =
-            keys.iter().flat_map(|key| spellings(key)).map(|path| format!("{NOTES_REF}:{path}")).collect();
-        let found = History::User(self).read(&names).await?;
-        Ok(found.chunks(3).map(|spellings| spellings.iter().flatten().next().cloned()).collect())
+        let references = &[NOTES_REF, SERVER_NOTES_REF][self.is_hosted.into()..];
+        let places = |key: &String| {
+            Vec::from_iter(
+                references.iter().flat_map(|reference| spellings(key).map(|path| format!("{reference}:{path}"))),
+            )
+        };
+        let found = History::User(self).read(&Vec::from_iter(keys.iter().flat_map(places))).await?;
+        Ok(found.chunks(3 * references.len()).map(|places| places.iter().flatten().next().cloned()).collect())
     }
 }
 

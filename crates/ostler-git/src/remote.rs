@@ -21,6 +21,8 @@ pub struct Remote<'a> {
     pub environment: &'a BTreeMap<String, String>,
     /// A site, and the token that goes to that site alone.
     pub token: (&'a str, &'a str),
+    /// More of git's settings, for that site.
+    pub settings: Vec<String>,
 }
 
 impl Remote<'_> {
@@ -31,6 +33,7 @@ impl Remote<'_> {
         };
         let passed = self.environment.iter().filter(|(name, _)| is_for_transfer(name));
         let git = passed.fold(self.repo.shared_git(), |git, (name, value)| git.env(name, value));
+        let git = self.settings.iter().fold(git, |git, setting| git.setting(setting));
         // In the environment, since a command line is there for all to read.
         let (site, token) = self.token;
         let header = format!("Authorization: Basic {}", BASE64_STANDARD.encode(format!("x-access-token:{token}")));
@@ -56,6 +59,19 @@ impl Remote<'_> {
     /// Brings the branch's remote-tracking ref up to date.
     pub async fn fetch(&self, branch: &str) -> Result<()> {
         self.fetch_into(&format!("refs/heads/{branch}"), &format!("refs/remotes/{}/{branch}", self.name)).await
+    }
+
+    /// Makes the repository's branches and tags those of the remote, with the heads of these pull requests. Gives the
+    /// remote's default branch.
+    pub async fn mirror(&self, pulls: &[u64]) -> Result<Option<String>> {
+        let refs = ["refs/heads/*".into(), "refs/tags/*".into()]
+            .into_iter()
+            .chain(pulls.iter().map(|number| format!("refs/pull/{number}/head")));
+        let fetch = self.git().args(["fetch", "-q", "--prune", "--no-write-fetch-head", "--stdin", "--", self.name]);
+        let fetch = fetch.input(String::from_iter(refs.map(|name: String| format!("+{name}:{name}\n")))).run();
+        let ((), head) =
+            tokio::try_join!(fetch, self.git().args(["ls-remote", "--symref", "--", self.name, "HEAD"]).line())?;
+        Ok(head.strip_prefix("ref: refs/heads/").and_then(|rest| rest.split('\t').next()).map(Into::into))
     }
 
     /// Sets one ref, if it still stands at `expected`.
@@ -98,6 +114,31 @@ impl Remote<'_> {
 }
 
 impl UserRepo {
+    /// Their names and URLs.
+    pub async fn remotes(&self) -> Result<Vec<(String, String)>> {
+        let listed = self
+            .shared_git()
+            .args(["config", "--get-regexp", r"^remote\..*\.url$"])
+            .line_if_any()
+            .await?
+            .unwrap_or_default();
+        let remotes = listed.lines().filter_map(|line| line.strip_prefix("remote.")?.split_once(".url "));
+        Ok(remotes.map(|(name, url)| (name.into(), url.into())).collect())
+    }
+
+    /// Fails where there is one of that name.
+    pub async fn add_remote(&self, name: &str, url: &str) -> Result<()> {
+        self.shared_git().args(["remote", "add", "--", name, url]).run().await
+    }
+
+    /// Gives a key of the repository's own configuration these values.
+    pub async fn configure(&self, key: &str, values: &[&str]) -> Result<()> {
+        for (value, manner) in values.iter().zip(["--replace-all"].into_iter().chain(std::iter::repeat("--add"))) {
+            self.shared_git().args(["config", "--local", manner, key, value]).run().await?;
+        }
+        Ok(())
+    }
+
     /// A remote-tracking branch that holds `commit`, if any does.
     pub async fn pushed_to(&self, commit: &str) -> Result<Option<String>> {
         let query = ["for-each-ref", "--count=1", "--format=%(refname:short)", "--contains", commit, "refs/remotes"];

@@ -55,6 +55,8 @@ pub struct UserRepo {
     pub git_dir: PathBuf,
     pub(crate) object_format: String,
     environment: BTreeMap<String, String>,
+    /// It is a team server's, and bare.
+    pub is_hosted: bool,
 }
 
 fn git_variables(caller: &BTreeMap<String, String>) -> BTreeMap<String, String> {
@@ -77,7 +79,25 @@ impl UserRepo {
             git_dir: git_dir.into(),
             object_format: object_format.into(),
             environment,
+            is_hosted: false,
         })
+    }
+
+    /// No configuration but its own applies to it.
+    pub fn hosted(git_dir: PathBuf) -> Self {
+        let variables = [
+            ("PATH", &*std::env::var("PATH").unwrap_or_default()),
+            ("GIT_CONFIG_NOSYSTEM", "1"),
+            ("GIT_CONFIG_GLOBAL", "/dev/null"),
+        ]
+        .map(|(name, value)| (name.into(), value.into()));
+        Self {
+            worktree: git_dir.clone(),
+            git_dir,
+            object_format: "sha1".into(),
+            environment: variables.into(),
+            is_hosted: true,
+        }
     }
 
     /// Takes another caller's variables, since an SSH agent's socket does not last.

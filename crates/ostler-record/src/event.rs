@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 pub const REMAINDER: &str = "remainder";
 
 /// The order of the variants is part of the stored format.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Message,
@@ -20,7 +20,7 @@ pub enum Kind {
 }
 
 /// The order of the variants is part of the stored format.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     #[default]
@@ -31,7 +31,8 @@ pub enum Status {
 }
 
 /// Everything but the payload. The order of the fields is part of the stored format.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(default)]
 pub struct Header {
     /// Milliseconds from the Unix epoch.
     pub at: u64,

@@ -14,7 +14,8 @@ const NOTHING: &str = "[a&&b]";
 const LITERAL_BYTES_MIN: usize = 8;
 
 /// Shapes that only credentials have.
-const SHAPES: [(&str, &str); 12] = [
+const SHAPES: [(&str, &str); 13] = [
+    ("an Ostler token", r"ost_[0-9a-f]{48}"),
     ("an Anthropic key", r"sk-ant-[a-z]+[0-9]*-[A-Za-z0-9_-]{20,}"),
     ("an OpenAI key", r"sk-(?:(?:proj|svcacct|admin)-[A-Za-z0-9_-]{20,}|[A-Za-z0-9]{40,})"),
     ("a GitHub token", r"(?:gh[pousr]_[A-Za-z0-9]{36,}|github_pat_[A-Za-z0-9_]{40,})"),

@@ -106,22 +106,34 @@ async function call(operation, input) {
   throw new Error([reply.message, reply.hint, ...unmet].filter(Boolean).join("\n\n"));
 }
 
+/** For a team server's forms, which name a method and a path. @param {string} request @param {Record<string, unknown>} input */
+async function send(request, input) {
+  const [method, path] = request.split(" ");
+  const response = await fetch(path, { method, body: JSON.stringify(input) });
+  if (!response.ok) throw new Error((await response.json()).message);
+}
+
 document.addEventListener("submit", async (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   const button = /** @type {HTMLButtonElement | null} */ (event.submitter);
-  const { operation, confirm: question } = form.dataset;
-  if (!operation) return;
+  const { operation = "", confirm: question } = form.dataset;
+  const request = button?.dataset.request ?? form.dataset.request;
+  if (!operation && !request) return;
   event.preventDefault();
-  if (operation === "answer" && Date.now() < unsettledUntil) return;
+  if ((operation === "answer" || (request && form.closest(".asks"))) && Date.now() < unsettledUntil) return;
   if (question && !confirm(question)) return;
   button?.toggleAttribute("disabled", true);
   try {
-    const reply = await call(operation, inputOf(form, button));
+    const input = inputOf(form, button);
+    const reply = await (request ? send(request, input) : call(operation, input));
     const started = ["start_run", "revise_run"].includes(operation) ? reply : reply?.revert;
     if (started) return location.assign(`/${token}/runs/${started.id}`);
     form.reset();
-    const comments = /** @type {HTMLTextAreaElement | null} */ (form.querySelector("#comments") && find("#comments"));
-    if (comments) comments.value = "";
+    // The form may have been drawn again since.
+    for (const { id } of form.querySelectorAll("textarea[id]")) {
+      const twin = /** @type {HTMLTextAreaElement | null} */ (document.getElementById(id));
+      if (twin && id.startsWith("comment")) twin.value = "";
+    }
     if (operation === "steer_run") tell("The agent will get your comments.");
   } catch (error) {
     tell(/** @type {Error} */ (error).message);
@@ -144,8 +156,8 @@ let events;
 // A browser allows six connections to one server, so a hidden tab gives up its own.
 function listen() {
   events?.close();
-  if (document.hidden) return;
-  events = new EventSource(`/${token}/events?after=${document.body.dataset.seq}`);
+  if (document.hidden || !document.body.dataset.events) return;
+  events = new EventSource(`${document.body.dataset.events}?after=${document.body.dataset.seq}`);
   events.onmessage = ({ lastEventId }) => {
     document.body.dataset.seq = lastEventId;
     refresh();

@@ -1,4 +1,5 @@
-//! What the daemon serves: these routes on its private socket, and the HTTP API and the cockpit on loopback.
+//! What the daemon serves: these routes on its private socket, the HTTP API and the cockpit on loopback, and a
+//! team server on its own address.
 //!
 //! This crate knows neither SQL nor sandboxes.
 
@@ -6,6 +7,7 @@ mod attention;
 mod groups;
 mod openapi;
 mod operations;
+mod team;
 mod web;
 
 use std::path::PathBuf;
@@ -27,6 +29,7 @@ use ostler_engine::{
     UndoRequest, Undone,
 };
 use serde::{Deserialize, Serialize};
+pub use team::{Listening, Route, Serving, team_openapi, team_routes};
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 pub use web::Entrance;
@@ -43,6 +46,8 @@ pub struct DaemonStatus {
     /// A run waits for keys that were lost in a restart.
     pub needs_keys: bool,
     pub runs_under_way: usize,
+    /// Its address, where it is a team server.
+    pub serving: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -79,6 +84,7 @@ struct Daemon {
     engine: Arc<Engine>,
     web: Arc<web::Web>,
     build: String,
+    serving: Option<String>,
     stop: Notify,
 }
 
@@ -93,20 +99,33 @@ impl From<Problem> for Refused {
     }
 }
 
-impl IntoResponse for Refused {
-    fn into_response(self) -> Response {
-        let status = match self.0.kind {
-            ProblemKind::Usage => StatusCode::BAD_REQUEST,
-            ProblemKind::Refused => StatusCode::CONFLICT,
-            ProblemKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        (status, Json(self.0)).into_response()
+fn status_of(problem: &Problem) -> StatusCode {
+    match problem.kind {
+        ProblemKind::Usage => StatusCode::BAD_REQUEST,
+        ProblemKind::Refused => StatusCode::CONFLICT,
+        ProblemKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+        ProblemKind::Forbidden => StatusCode::FORBIDDEN,
+        ProblemKind::NotFound => StatusCode::NOT_FOUND,
+        ProblemKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
     }
 }
 
-/// Serves until a client asks the daemon to stop.
-pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -> std::io::Result<()> {
-    let daemon = Arc::new(Daemon { web: web::Web::new(engine.clone()), engine, build, stop: Notify::new() });
+impl IntoResponse for Refused {
+    fn into_response(self) -> Response {
+        (status_of(&self.0), Json(self.0)).into_response()
+    }
+}
+
+/// Serves until a client asks the daemon to stop, or `signal` comes. A team server first finishes its requests.
+pub async fn serve(
+    listener: UnixListener,
+    engine: Arc<Engine>,
+    build: String,
+    public: Option<Listening>,
+    signal: impl Future<Output = ()>,
+) -> std::io::Result<()> {
+    let (team, serving) = (team::Team::new(engine.clone(), public.as_ref()), public.as_ref().map(|it| it.url.clone()));
+    let daemon = Arc::new(Daemon { web: web::Web::new(engine.clone()), engine, build, serving, stop: Notify::new() });
     let routes = Router::new()
         .route("/v1/daemon", get(status))
         .route("/v1/daemon/stop", post(stop))
@@ -134,15 +153,38 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>, build: String) -
         .route("/v1/proposals", post(propose))
         .route("/v1/undo", post(undo))
         .route("/v1/runs/{id}/commands", post(command))
+        .route("/v1/pushes/{ticket}", post(admit_push))
         .merge(attention::routes())
         .merge(groups::routes())
         .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
-        .with_state(daemon.clone());
+        .with_state(daemon.clone())
+        .merge(team.for_the_operator());
+    let stop = async {
+        tokio::select! {
+            // The pause lets the reply to the stop request leave.
+            () = async { daemon.stop.notified().await; tokio::time::sleep(std::time::Duration::from_millis(10)).await } => {}
+            () = signal => {}
+        }
+    };
+    let end = async {
+        match public {
+            Some(public) => public.serve(team, stop).await,
+            None => stop.await,
+        }
+    };
+    // The socket stays open to the end, since a push that is finishing needs it.
     tokio::select! {
         served = axum::serve(listener, routes) => served,
-        // The pause lets the reply to the stop request leave.
-        () = async { daemon.stop.notified().await; tokio::time::sleep(std::time::Duration::from_millis(10)).await } => Ok(()),
+        () = end => Ok(()),
     }
+}
+
+async fn admit_push(
+    State(daemon): Shared,
+    Path(ticket): Path<String>,
+    Json(arrival): Json<ostler_engine::hosting::Arrival>,
+) -> Reply<()> {
+    Ok(Json(daemon.engine.admit_push(&ticket, arrival).await?))
 }
 
 async fn status(State(daemon): Shared) -> Reply<DaemonStatus> {
@@ -152,6 +194,7 @@ async fn status(State(daemon): Shared) -> Reply<DaemonStatus> {
         build: daemon.build.clone(),
         needs_keys: daemon.engine.needs_keys()?,
         runs_under_way: daemon.engine.runs_under_way()?,
+        serving: daemon.serving.clone(),
     }))
 }
 

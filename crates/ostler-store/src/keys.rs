@@ -9,8 +9,8 @@ use ostler_record::{Envelope, Key, Keyring, Predicate};
 
 use crate::{Error, Result, Store, operations};
 
-const PRIVATE_FILE: &str = "signing-key.pem";
-const PUBLIC_FILE: &str = "public-keys.pem";
+pub(crate) const PRIVATE_FILE: &str = "signing-key.pem";
+pub(crate) const PUBLIC_FILE: &str = "public-keys.pem";
 
 pub(crate) struct Keys {
     pub signing: Key,

@@ -4,6 +4,7 @@ mod charges;
 mod groups;
 mod keys;
 mod operations;
+mod records;
 mod runs;
 mod segments;
 mod sessions;
@@ -15,6 +16,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use charges::CostRow;
 pub use operations::{Filter, Operation, Scope};
 use ostler_record::Keyring;
+pub use records::{Amendment, Select};
 pub use runs::Intent;
 use rusqlite::{Connection, OpenFlags};
 pub use sessions::Sessions;
@@ -121,11 +123,33 @@ impl Store {
     }
 
     fn write<T>(&self, change: impl FnOnce(&Writing<'_>) -> Result<T>) -> Result<T> {
+        self.write_or(change)
+    }
+
+    fn write_or<T, E: From<Error>>(
+        &self,
+        change: impl FnOnce(&Writing<'_>) -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
         let (mut connection, keys) = (self.connection(), self.keys());
-        let transaction = connection.transaction()?;
-        let value = change(&Writing { db: &transaction, keys: keys.as_ref().ok_or(rusqlite::Error::InvalidQuery)? })?;
-        transaction.commit()?;
+        let transaction = connection.transaction().map_err(Error::from)?;
+        let value = change(&Writing {
+            db: &transaction,
+            keys: keys.as_ref().ok_or(Error::from(rusqlite::Error::InvalidQuery))?,
+        })?;
+        transaction.commit().map_err(Error::from)?;
         Ok(value)
+    }
+
+    /// Copies one moment of the store at `home`, with its keys, beside any writer.
+    pub fn copy(home: &Path, into: &Path) -> Result<()> {
+        let source = Connection::open_with_flags(home.join(FILE), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        source.execute("VACUUM INTO ?", [into.join(FILE).to_string_lossy()])?;
+        // The public keys come last, and so cover whatever the others were signed with.
+        let copy = |name| {
+            std::fs::copy(home.join(name), into.join(name))
+                .map_err(|error| Error::File(home.join(name), error.to_string()))
+        };
+        [keys::PRIVATE_FILE, keys::PUBLIC_FILE].into_iter().try_for_each(|name| copy(name).map(drop))
     }
 
     fn keys(&self) -> MutexGuard<'_, Option<Keys>> {

@@ -132,6 +132,26 @@ impl Store {
         self.select(&rest, params![verb, seq.min(1 << 62) as i64, PAGE_ROWS_MAX])
     }
 
+    /// One page of what happened in an organisation, or in one repository of it, oldest first.
+    pub fn happenings(&self, org: &str, repo: Option<&str>, after: u64) -> Result<Vec<Operation>> {
+        let rest = "operations INDEXED BY operations_by_org WHERE verb = 'hosted' AND body ->> 'org' = ?1 AND seq > ?2
+                    AND (?3 IS NULL OR body ->> 'repo' = ?3) ORDER BY seq LIMIT ?4";
+        self.select(rest, params![org, after.min(1 << 62) as i64, repo, PAGE_ROWS_MAX])
+    }
+
+    pub fn last_operation(&self) -> Result<u64> {
+        Ok(self
+            .connection()
+            .query_row("SELECT coalesce(max(seq), 0) FROM operations", [], |row| row.get::<_, i64>(0))?
+            as u64)
+    }
+
+    /// The sum of the counts that the log gives for one kind of happening.
+    pub fn counted_in_log(&self, what: &str) -> Result<u64> {
+        let query = "SELECT coalesce(sum(body ->> '$.detail.count'), 0) FROM operations WHERE verb = 'hosted' AND body ->> 'what' = ?";
+        Ok(self.connection().query_row(query, [what], |row| row.get::<_, i64>(0))? as u64)
+    }
+
     /// Whether the log says that there has been such a session.
     pub fn was_opened(&self, session: &str) -> Result<bool> {
         Ok(!self

@@ -43,7 +43,11 @@ impl Store {
                 order.created_at,
                 &[created],
             )?;
-            watches::change(db, &order.id, order.created_at, |watch| watch.follow(order.created_at, run)).map(|_| true)
+            // A pull request's run needs its own people, and not the server's operator.
+            if order.hosted.is_none() {
+                watches::change(db, &order.id, order.created_at, |watch| watch.follow(order.created_at, run))?;
+            }
+            Ok(true)
         })
     }
 
@@ -72,7 +76,7 @@ impl Store {
             }
             step.charges.iter().try_for_each(|charge| charges::append(db, &order.id, at, charge))?;
             operations::append(db, Some(&order.id), actor, at, &step.events)?;
-            if moves_board {
+            if moves_board && order.hosted.is_none() {
                 watches::change(db, &order.id, at, |watch| watch.follow(at, run))?;
                 if let Some(place) = &order.group {
                     db.prepare_cached("UPDATE groups SET at_rest = 0 WHERE id = ? AND at_rest")?
@@ -135,6 +139,11 @@ impl Store {
 
     pub fn runs_under_way(&self) -> Result<Vec<String>> {
         self.strings("SELECT id FROM runs WHERE NOT at_rest ORDER BY number", [])
+    }
+
+    /// Those that are for no pull request of a server's.
+    pub fn own_runs_under_way(&self) -> Result<Vec<String>> {
+        self.strings("SELECT id FROM runs WHERE NOT at_rest AND repo NOT LIKE 'hosted/%' ORDER BY number", [])
     }
 
     pub fn run_ids(&self) -> Result<Vec<String>> {

@@ -121,12 +121,14 @@ impl Store {
         }
     }
 
-    /// Drops the payloads that were stored before `cutoff`, and logs that. Gives how many went.
-    pub fn age_out(&self, cutoff: Millis, at: Millis) -> Result<u64> {
+    /// Drops the payloads that were stored before `cutoff`, and logs that. Gives how many went. With no `hosted`
+    /// repository, it takes the sessions that are of none.
+    pub fn age_out(&self, hosted: Option<&str>, cutoff: Millis, at: Millis) -> Result<u64> {
         let due =
-            "SELECT id FROM sessions WHERE number IN (SELECT session FROM segments WHERE NOT aged AND stored_at < ?)";
+            "SELECT id FROM sessions WHERE number IN (SELECT session FROM segments WHERE NOT aged AND stored_at < ?1)
+                   AND (repo = ?2 OR ?2 IS NULL AND coalesce(repo, '') NOT LIKE 'hosted/%')";
         let mut count = 0;
-        for id in self.strings(due, [cutoff as i64])? {
+        for id in self.strings(due, params![cutoff as i64, hosted])? {
             // A few segments at a time, so that no run waits long for the store.
             while let swept @ 1.. = self.write(|db| age_some(db, &id, cutoff, at))? {
                 count += swept;

@@ -64,6 +64,33 @@ impl Store {
         })
     }
 
+    /// Adds events that follow number `after`, leaving out those that are there. Gives the session's length, which is
+    /// below `after` where nothing could be added.
+    pub fn receive(
+        &self,
+        about: About,
+        after: Option<u64>,
+        events: &[Event],
+        ending: Option<(Boundary, String)>,
+        at: Millis,
+    ) -> Result<u64> {
+        self.write(|db| {
+            let known = Open::load(db, &about.id)?;
+            let length = known.as_ref().map_or(0, |open| open.session.events);
+            let Some(repeated) = length.checked_sub(after.unwrap_or(length)) else { return Ok(length) };
+            let (events, (boundary, outcome)) = (events.get(repeated as usize..).unwrap_or_default(), ending.unzip());
+            if events.is_empty()
+                && known.as_ref().is_some_and(|open| boundary.is_none() || open.session.stopped == boundary)
+            {
+                return Ok(length);
+            }
+            let mut open = known.map_or_else(|| Open::create(db, about), Ok)?;
+            (open.session.stopped, open.session.outcome) = (None, outcome);
+            open.extend(db, Some(&Segment::pack(events)), boundary.or(Boundary::within(events)), at)?;
+            open.save(db).map(|_| length + events.len() as u64)
+        })
+    }
+
     /// Stops a session, if it is still active.
     pub fn stop_session(&self, id: &str, boundary: Boundary, at: Millis) -> Result<()> {
         self.write(|db| match Open::load(db, id)?.filter(|open| open.session.stopped.is_none()) {

@@ -1,16 +1,15 @@
 //! What can be told from the change itself: protected paths, scope, secrets, and code that looks out for tests.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use globset::GlobSet;
-use ostler_core::text::short_sha;
+
 use ostler_core::verdict::{Finding, FindingKind};
 use ostler_git::Change;
 
 use crate::settings::compile_globs;
-use crate::{Project, Result, Verifier, is_code, pattern};
+use crate::{Leak, LeakScan, Project, Result, Verifier, is_code, pattern};
 
 /// Files that run code or steer an agent outside any sandbox, or that decide how changes are judged.
 const PROTECTED: &[&str] = &[
@@ -119,35 +118,19 @@ impl Verifier {
 
     /// Looks at every commit, since a secret that a later commit removes still lands in the history.
     pub(crate) async fn guard_secrets(&self, project: &Project, head: &str) -> Result<Vec<Finding>> {
-        let (patch, included) = tokio::try_join!(
-            async { Ok(self.mirror.history_patch(&project.commit, head).await?) },
-            self.included_files(project)
-        )?;
-        let (mut commit, mut file, mut found) = (String::new(), String::new(), Vec::new());
-        let mut removed = BTreeSet::new();
-        let patch = String::from_utf8_lossy(&patch);
-        for line in patch.lines() {
-            let mut secret = None;
-            if let Some(id) = line.strip_prefix("commit ") {
-                (commit, file) = (short_sha(id).into(), "the commit message".into());
-            } else if let Some(path) = line.strip_prefix("+++ b/") {
-                file = path.trim_end().into();
-                secret = included.contains(Path::new(&file)).then_some("a file that .worktreeinclude brought in");
-            } else if let Some(old) = line.strip_prefix('-') {
-                removed.extend(ostler_record::find_secret(old).map(|_| (commit.clone(), old.trim())));
-            } else if line.starts_with(['+', ' ']) && !pattern!("EXAMPLE|(?i:x{12})|0{16}").is_match(line) {
-                let is_moved = removed.contains(&(commit.clone(), line[1..].trim()));
-                secret = ostler_record::find_secret(line)
-                    .filter(|_| !is_moved)
-                    .or(self.redactor.holds_literal(line).then_some("one of your own secrets"));
-            }
-            let detail =
-                |kind| format!("commit {commit} adds {kind}; remove it from that commit, not only from the last one");
-            if let Some(kind) = secret.filter(|_| found.iter().all(|known: &Finding| known.subject != file)) {
-                found.push(Finding::new(FindingKind::Secret, &file, detail(kind)));
-            }
-        }
-        Ok(found)
+        let (included, mut scan) = (self.included_files(project).await?, LeakScan::default());
+        let also = |file: &str, line: &str| {
+            let is_included = included.contains(Path::new(file)).then_some("a file that .worktreeinclude brought in");
+            is_included.or(self.redactor.holds_literal(line).then_some("one of your own secrets"))
+        };
+        self.mirror.history_patch(&project.commit, head, |line| scan.read(line, also)).await?;
+        let finding = |Leak { commit, file, line, kind }| {
+            let detail = format!(
+                "commit {commit} adds {kind} at line {line}; remove it from that commit, not only from the last one"
+            );
+            Finding::new(FindingKind::Secret, file.unwrap_or("the commit message".into()), detail)
+        };
+        Ok(scan.found.into_iter().map(finding).collect())
     }
 
     /// `changes` are those to code that is not a test.

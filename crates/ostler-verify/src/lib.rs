@@ -12,6 +12,7 @@ mod hooks;
 mod inventory;
 mod judge;
 mod layers;
+mod leaks;
 mod measure;
 mod planned;
 mod project;
@@ -28,6 +29,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use frozen::SpecReview;
+pub use inventory::{Tally, tally_junit, tally_sarif};
+pub use leaks::{Leak, LeakScan};
 use ostler_gateway::Gateway;
 use ostler_git::{Identity, Mirror, UserRepo};
 use ostler_record::Redactor;

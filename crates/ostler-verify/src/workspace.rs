@@ -225,7 +225,9 @@ impl Verifier {
 
     /// The user's ignored files that the base's `.worktreeinclude` asks for.
     pub async fn included_files(&self, project: &Project) -> Result<BTreeSet<PathBuf>> {
-        let Some(entry) = project.entry(".worktreeinclude").filter(|_| self.repo.worktree.exists()) else {
+        let Some(entry) =
+            project.entry(".worktreeinclude").filter(|_| self.repo.worktree.exists() && !self.repo.is_hosted)
+        else {
             return Ok(BTreeSet::new());
         };
         let rules = tempfile::NamedTempFile::new_in(self.mirror.root())?;

@@ -34,6 +34,13 @@ pub fn request_id() -> Option<String> {
     Some(format!("{:032x}", fastrand::u128(..)))
 }
 
+/// A team server's routes wrap theirs.
+pub fn problem_in(status: hyper::StatusCode, body: &[u8]) -> Problem {
+    let reply: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    serde_json::from_value(reply.get("problem").unwrap_or(&reply).clone())
+        .unwrap_or_else(|_| Problem::internal(format!("{status}: {}", text::head(&String::from_utf8_lossy(body), 500))))
+}
+
 impl Client {
     pub fn new(places: Places) -> Result<Self> {
         Ok(Self { caller: places.caller()?, places, connection: None })
@@ -64,9 +71,12 @@ impl Client {
     }
 
     pub async fn post<T: DeserializeOwned>(&mut self, path: &str, body: &impl Serialize) -> Result<T> {
+        Ok(serde_json::from_slice(&self.send(Method::POST, path, serde_json::to_vec(body)?).await?)?)
+    }
+
+    pub async fn send(&mut self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
         self.ensure_daemon().await?;
-        let reply = self.exchange(Method::POST, path, serde_json::to_vec(body)?).await;
-        Ok(serde_json::from_slice(&reply.ok_or_else(|| self.lost())??)?)
+        self.exchange(method, path, body).await.ok_or_else(|| self.lost())?
     }
 
     fn lost(&self) -> Problem {
@@ -75,7 +85,7 @@ impl Client {
     }
 
     /// `None` if the connection broke.
-    async fn exchange(&mut self, method: Method, path: &str, body: Vec<u8>) -> Option<Result<Bytes>> {
+    pub async fn exchange(&mut self, method: Method, path: &str, body: Vec<u8>) -> Option<Result<Bytes>> {
         let request = Request::builder()
             .method(method)
             .uri(path)
@@ -86,11 +96,7 @@ impl Client {
         let response = connection.send_request(request.body(body.into()).ok()?).await.ok()?;
         let (status, body) = (response.status(), response.into_body().collect().await.ok()?.to_bytes());
         self.connection = Some(connection);
-        let problem = || {
-            serde_json::from_slice(&body)
-                .unwrap_or_else(|_| Problem::internal(format!("{status}: {}", String::from_utf8_lossy(&body))))
-        };
-        Some(if status.is_success() { Ok(body.clone()) } else { Err(problem()) })
+        Some(if status.is_success() { Ok(body) } else { Err(problem_in(status, &body)) })
     }
 
     pub async fn operate<T: DeserializeOwned>(&mut self, name: &str, input: serde_json::Value) -> Result<T> {
@@ -137,9 +143,14 @@ impl Client {
         }
         let mut status = self.connect_or_start().await?;
         let version = env!("CARGO_PKG_VERSION");
-        if status.build != daemon::build()? && status.runs_under_way == 0 {
+        if status.build != daemon::build()? && status.runs_under_way == 0 && status.serving.is_none() {
             self.stop().await?;
             status = self.connect_or_start().await?;
+        }
+        if status.version != version && status.serving.is_some() {
+            self.connection = None;
+            return Err(Problem::refused(format!("the server is Ostler {}, and this is {version}", status.version))
+                .hint("Start `ostler serve` again."));
         }
         if status.version != version {
             self.connection = None;

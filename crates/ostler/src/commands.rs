@@ -62,12 +62,18 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
             session.answer(Answer { target, detach: true }, RunCommand::Steer { message }).await
         }
         Command::Cost { days } => session.cost(days).await,
-        Command::Login { agent, arguments } => login::login(&places, &agent, &arguments, output),
-        Command::Logout { agent } => login::logout(&places, &agent, output),
+        Command::Team(command) => crate::team::execute(&places, command, output).await,
+        Command::Login { agent: None, url, token, ca, .. } => {
+            crate::team::sign_in(&places, &url.unwrap_or_default(), token, ca, output).await
+        }
+        Command::Logout { agent: None } => crate::team::sign_out(&places, output),
+        Command::Login { agent: Some(agent), arguments, .. } => login::login(&places, &agent, &arguments, output),
+        Command::Logout { agent: Some(agent) } => login::logout(&places, &agent, output),
         Command::Halt(target) => session.stop(target, RunCommand::Halt).await,
         Command::Abandon(target) => session.stop(target, RunCommand::Abandon).await,
         Command::Check(check) => session.check(check).await,
-        Command::Init { check } => session.init(check).await,
+        Command::Init { check, mirror: false, repo: None } => session.init(check).await,
+        Command::Init { check, mirror, repo } => crate::team::init(&places, repo, mirror, check, output).await,
         Command::Demo { no_sandbox } => demo::run(output, no_sandbox).await,
         Command::Forget => session.forget().await,
         Command::Doctor { state: Some(home) } => Ok(session.diagnose(&Archive::inspect(&home.unwrap_or(places.home)))),
@@ -75,7 +81,7 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Daemon(Daemon::Start) => session.daemon_status(true).await,
         Command::Daemon(Daemon::Status) => session.daemon_status(false).await,
         Command::Daemon(Daemon::Stop) => session.daemon_stop().await,
-        Command::Daemon(Daemon::Run) => daemon::run(&places).await.map(|()| Exit::Done),
+        Command::Daemon(Daemon::Run) => daemon::run(&places, None).await.map(|()| Exit::Done),
     }
 }
 

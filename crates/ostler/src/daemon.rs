@@ -2,21 +2,26 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use ostler_engine::{Engine, Problem, Result};
 use ostler_sandbox::short_socket_path;
+use ostler_server::Serving;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::output::Output;
 use crate::places::{CONFIG_VARIABLE, Places};
 
 /// All that the daemon takes from the shell that happens to start it. Each run brings its own environment.
 const INHERITED: [&str; 7] =
     ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "PATH", "HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "RUST_BACKTRACE"];
 
+/// Has a server finish its requests, and start again.
+pub const RESTART: rustix::process::Signal = rustix::process::Signal::USR1;
 const LOOK_AROUND_EVERY: Duration = Duration::from_secs(30);
 
 /// Identifies this very binary.
@@ -44,23 +49,30 @@ pub fn spawn(places: &Places) -> Result<Child> {
     Ok(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
 }
 
-pub async fn run(places: &Places) -> Result<()> {
+pub async fn run(places: &Places, serving: Option<(Serving, Output)>) -> Result<()> {
     let taken = || {
         Problem::refused(format!("a daemon already runs on {}", places.home.display()))
             .hint("`ostler daemon stop` stops it.")
     };
     let _lock = try_lock(places)?.ok_or_else(taken)?;
     // This fails for a process that a shell started itself, and such a one is meant to stay in the foreground.
-    let _ = rustix::process::setsid();
+    let _ = serving.is_none().then(rustix::process::setsid);
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(
         Resource::Nofile,
         rustix::process::Rlimit { current: files.maximum.map(|most| most.min(1 << 16)).max(files.current), ..files },
     );
 
-    let mut terminate = signal(SignalKind::terminate())?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut restart, program) = (signal(SignalKind::from_raw(RESTART.as_raw()))?, std::env::current_exe()?);
     let _ = std::fs::remove_file(places.socket());
-    let engine = Engine::start(&places.home, &places.config_file, &std::env::current_exe()?).await?;
+    let engine = Engine::start(&places.home, &places.config_file, &program).await?;
+    let mut public = None;
+    if let Some((serving, output)) = serving {
+        let listening = serving.bind(&places.home).await?;
+        engine.host().await?;
+        crate::team::announce(public.insert(listening), &engine, output).await;
+    }
     let (_folder, socket) = short_socket_path(&places.socket())?;
     let listener = UnixListener::bind(socket)?;
     let state_removed = async {
@@ -69,10 +81,18 @@ pub async fn run(places: &Places) -> Result<()> {
         }
     };
     // A signal is handled like a crash: sandboxes end with the daemon, and the next start resumes their runs.
-    tokio::select! {
-        served = ostler_server::serve(listener, engine, build()?) => served?,
-        _ = terminate.recv() => {}
-        () = state_removed => {}
+    let mut starts_again = false;
+    let signal = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = restart.recv() => starts_again = true,
+            () = state_removed => {}
+        }
+    };
+    ostler_server::serve(listener, engine, build()?, public, signal).await?;
+    if starts_again {
+        return Err(Command::new(program).args(std::env::args_os().skip(1)).exec().into());
     }
     // At once, so that no task takes the end of its sandbox for the agent's own failure.
     std::process::exit(0)

@@ -19,6 +19,7 @@ mod record;
 mod render;
 mod requests;
 mod service;
+mod team;
 
 use std::process::ExitCode;
 
@@ -42,7 +43,9 @@ fn main() -> ExitCode {
     let output = output::Output { json: cli.json };
     let is_hook = matches!(cli.command, cli::Command::Attending(cli::Attending::Hook { .. }));
     let mut runtime = match cli.command {
-        cli::Command::Daemon(cli::Daemon::Run) => tokio::runtime::Builder::new_multi_thread(),
+        cli::Command::Daemon(cli::Daemon::Run) | cli::Command::Team(cli::team::Team::Serve { .. }) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let exit = runtime.enable_all().thread_stack_size(STACK_BYTES).build().map_err(Into::into).and_then(|runtime| {

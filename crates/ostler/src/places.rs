@@ -42,6 +42,11 @@ impl Places {
         self.home.join("daemon.sock")
     }
 
+    /// Holds the token of `ostler login URL`.
+    pub fn login(&self) -> PathBuf {
+        self.home.join("server.json")
+    }
+
     pub fn log(&self) -> PathBuf {
         self.home.join("daemon.log")
     }
@@ -61,7 +66,10 @@ impl Places {
         let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             name.into_string().ok().zip(value.into_string().ok())
         };
-        let environment = std::env::vars_os().filter_map(as_text).collect();
+        let mut environment = std::env::vars_os().filter_map(as_text).collect();
+        let login =
+            std::fs::read(self.login()).ok().and_then(|file| serde_json::from_slice::<ostler_forge::Login>(&file).ok());
+        login.into_iter().for_each(|login| login.add_to(&mut environment));
         Ok(Caller {
             directory: std::env::current_dir()?,
             environment,

@@ -17,6 +17,7 @@ use ostler_protocol::{Frame, Hello, Inbound, ReviewFinding};
 use serde::{Deserialize, Serialize};
 
 use crate::governed::Fact;
+use crate::hosting::{Happening, Heard};
 use crate::lifecycle::{Phase, Trigger};
 use crate::mark::{Mark, SignedMark};
 use crate::money::Spend;
@@ -77,6 +78,7 @@ pub enum Input {
     RolledBack(Result<(), String>),
     /// How the pull request stands.
     Pull(Box<Pull>),
+    Heard(Box<Heard>),
     /// The gateway is about to forward a request with this worst case.
     Reserved(Spend),
     Charged {
@@ -156,6 +158,7 @@ pub enum Event {
     Governed(Fact),
     Marked(Mark),
     Group { id: String, what: String },
+    Hosted(Happening),
 }
 
 impl Event {
@@ -309,6 +312,7 @@ impl Turn<'_> {
             Input::Placing { verdict, placed } => self.placing(*verdict, placed),
             Input::RolledBack(result) => self.rolled_back(result),
             Input::Pull(pull) => self.pull(*pull),
+            Input::Heard(heard) => self.run.heard = *heard,
             Input::Reserved(spend) => (self.run.reserved, self.run.metered) = (self.run.reserved.plus(spend), true),
             Input::Charged { reserved, charge } => self.charge(reserved, charge),
             Input::Waiting(waiting) => self.wait(waiting),

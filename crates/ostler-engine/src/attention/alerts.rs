@@ -7,18 +7,15 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hmac::{Hmac, KeyInit, Mac};
 use ostler_core::supervisor::Event;
 use ostler_core::{name_of, text};
 use ostler_store::Operation;
 use serde::Deserialize;
 
 use crate::config::Config;
+use crate::webhook::{self, SEND_TIME_MAX};
 use crate::{Engine, Result, now};
 
-const SEND_TIME_MAX: Duration = Duration::from_secs(10);
-/// The wait doubles from a second, so the last try comes after about half an hour.
-const TRIES_MAX: u32 = 12;
 /// A receiver that is new gets no older alerts.
 const NEWS_MS: u64 = 60_000;
 
@@ -79,30 +76,15 @@ impl Engine {
 impl Webhook {
     async fn send(&self, alert: &Operation) {
         let body = serde_json::json!(alert).to_string();
-        let mac = Hmac::<sha2::Sha256>::new_from_slice(self.secret.as_bytes()).expect("any length of key will do");
-        let signature = format!("sha256={}", hex::encode(mac.chain_update(&body).finalize().into_bytes()));
-        let Ok(client) =
-            reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).timeout(SEND_TIME_MAX).build()
-        else {
-            return;
-        };
-        for tried in 0..TRIES_MAX {
-            let request = client
-                .post(&self.url)
-                .header("content-type", "application/json")
-                .header("x-ostler-signature", &signature);
-            if request
-                .header("x-ostler-delivery", alert.seq)
-                .body(body.clone())
-                .send()
-                .await
-                .is_ok_and(|reply| reply.status().is_success())
-            {
-                return;
-            }
-            tokio::time::sleep(Duration::from_secs(1 << tried)).await;
+        let headers = [
+            ("x-ostler-signature", webhook::signature(&self.secret, body.as_bytes())),
+            ("x-ostler-delivery", alert.seq.to_string()),
+        ];
+        if let Err(problem) =
+            webhook::with_retries(|| webhook::post(Default::default(), &self.url, &headers, &body)).await
+        {
+            eprintln!("alert {} could not be delivered to a webhook: {problem}", alert.seq);
         }
-        eprintln!("alert {} could not be delivered to a webhook", alert.seq);
     }
 }
 

@@ -175,6 +175,9 @@ impl Driver {
         let attest = async {
             self.file(&context, &[self.statement(&context, &run, verdict, &run.work.head, None).await?]).await
         };
+        if run.order.hosted.is_some() {
+            return attest.await;
+        }
         let (created, attested) = tokio::join!(
             verifier.repo.create_branch(&branch, &run.work.head, &verifier.mirror, &run.order.base),
             attest

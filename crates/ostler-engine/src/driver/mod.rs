@@ -134,6 +134,7 @@ impl Driver {
         let moves_group =
             moves_board || run.is_at_rest() != state.run.is_at_rest() || run.oracle_frozen != state.run.oracle_frozen;
         run.order.group.iter().filter(|_| moves_group).for_each(|place| self.engine.nudge(&place.group));
+        run.order.hosted.iter().filter(|_| moves_group).for_each(|place| self.engine.nudge_pull(place));
         state.run = run;
         step.effects.into_iter().for_each(|effect| self.perform(&mut state, effect));
         self.set_timer(&mut state, now);
@@ -293,6 +294,7 @@ impl Driver {
 
     /// Signing, pushing and sending work back all need what the person has now.
     pub fn meet_to_land(&self, caller: Caller) -> Result<()> {
+        crate::hosting::require_own(&self.run())?;
         let id = self.run().order.id;
         let mut launch = self.engine.launch(&id)?;
         launch.site.repo.meet(&caller.environment);

@@ -11,7 +11,7 @@ use ostler_core::supervisor::Input;
 use ostler_core::verdict::Outcome;
 use ostler_core::{name_of, text};
 use ostler_forge::text::defuse;
-use ostler_forge::{Decision, Draft, Forge, Location};
+use ostler_forge::{Decision, Draft, Forge, Link, Location};
 use ostler_git::{History, Remote, UserRepo};
 use ostler_sandbox::Environment;
 use ostler_verify::Project;
@@ -39,6 +39,8 @@ pub(crate) struct Connection {
     remote: String,
     site: String,
     token: String,
+    settings: Vec<String>,
+    is_team_server: bool,
     environment: Environment,
 }
 
@@ -61,13 +63,15 @@ async fn locate(repo: &UserRepo, remote: &str, config: &Config) -> Result<(Locat
 impl Connection {
     pub async fn open(repo: &UserRepo, remote: &str, config: &Config, environment: &Environment) -> Result<Self> {
         let (location, settings) = locate(repo, remote, config).await?;
-        let (forge, token) = location.connect(&settings, environment).await?;
+        let Link { forge, token, route, is_team_server } = location.connect(&settings, environment).await?;
         Ok(Self {
             forge,
             repo: repo.clone(),
             remote: remote.into(),
             site: location.site,
             token,
+            settings: route.git_settings(),
+            is_team_server,
             environment: environment.clone(),
         })
     }
@@ -78,6 +82,7 @@ impl Connection {
             name: &self.remote,
             environment: &self.environment,
             token: (&self.site, &self.token),
+            settings: self.settings.clone(),
         }
     }
 
@@ -223,7 +228,9 @@ impl Driver {
                     .await?,
             );
             self.feed(Input::Pull(pull.clone().into()))?;
-            connection.forge.post_status(&commit, true, &pull_text::summary(verdict, spent)).await?;
+            if !connection.is_team_server {
+                connection.forge.post_status(&commit, "success", &pull_text::summary(verdict, spent)).await?;
+            }
         }
         self.feed(Input::Pull(connection.look_at(&pull, MERGEABILITY_WAIT).await?.into()))
     }

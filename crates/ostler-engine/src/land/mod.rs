@@ -15,6 +15,7 @@ pub use linked::ReviseRequest;
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::{Run, Unmet};
 use ostler_core::text;
+use ostler_core::verdict::Verdict;
 use ostler_git::Blocked;
 pub use propose::ProposeRequest;
 pub(crate) use queue::Queues;
@@ -140,6 +141,21 @@ impl Change {
         let obstacle =
             verifier.repo.obstacle(&verifier.mirror, branch, (&tip, &placed.commit), &self.absorbed().await?).await?;
         Ok(obstacle.map(|blocked| self.blocked(blocked)).into_iter().collect())
+    }
+}
+
+impl Driver {
+    /// What the policy says to the verdict that `run` has now. It runs no check.
+    pub(crate) async fn judge_as_it_stands(self: &Arc<Self>, run: Run, verdict: &Verdict) -> Result<Vec<Unmet>> {
+        let change = Change { run, ..Change::of(self).await? };
+        let tip = change.context.base_tip(&change.run.order.base_branch).await?;
+        match plan::Rules::of(&change, &tip).await {
+            Ok(rules) => change.unmet(&rules, verdict, &[]),
+            Err(problem) if problem.kind == crate::ProblemKind::Usage => {
+                Ok(vec![Unmet::new("checks_green", problem.message, "", None)])
+            }
+            Err(problem) => Err(problem),
+        }
     }
 }
 

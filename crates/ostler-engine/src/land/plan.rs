@@ -49,6 +49,12 @@ impl Rules {
         Ok(Self { policy: Config::load(file)?.policy(file)?.union(project?.land), settings: settings? })
     }
 
+    /// With the floor of its organisation, for a pull request of a server's.
+    pub async fn of(change: &Change, tip: &str) -> Result<Self> {
+        let rules = Self::at(&change.context, tip).await?;
+        Ok(Self { policy: rules.policy.union(change.driver.engine.floor_for(&change.run)?), ..rules })
+    }
+
     pub fn signs(&self) -> bool {
         self.settings.signs || self.settings.has_key && self.policy.requires(Requirement::SignedCommits)
     }
@@ -117,7 +123,7 @@ impl Rules {
 /// One change is verified in full. Several are verified together, as the tree that they make.
 pub(super) async fn make(changes: &[Change], tip: &str) -> Result<Plan> {
     let refused = |unmet| Planned { verdict: None, placed: None, commits: Vec::new(), unmet: vec![unmet] };
-    let rules = match Rules::at(&changes[0].context, tip).await {
+    let rules = match Rules::of(&changes[0], tip).await {
         Err(Problem { kind: ProblemKind::Usage, message, .. }) => {
             let unmet = |change: &Change| {
                 Unmet::new("policy", &*message, "Nothing lands until that is put right.", change.again())
@@ -135,7 +141,7 @@ pub(super) async fn make(changes: &[Change], tip: &str) -> Result<Plan> {
             let verdict = change.driver.verify_on(&change.context, &change.run, tip).await?;
             let merged = verdict.merged.as_ref().filter(|_| verdict.outcome == Outcome::Verified);
             let placed = futures_util::future::OptionFuture::from(
-                merged.map(|merged| change.shape(&rules, rules.method(), tip, (tip, merged))),
+                merged.map(|merged| change.shape(&rules, change.method(&rules), tip, (tip, merged))),
             )
             .await;
             let checked = Some(verdict.clone()).filter(|verdict| change.run.verdict.as_ref() != Some(verdict));
@@ -188,7 +194,7 @@ async fn stack(changes: &[Change], rules: &Rules, tip: &str) -> Result<Option<Ve
         let merge =
             change.context.verifier.bring_onto(onto, &run.order.base, &run.work.head, &run.merge_message()).await?;
         let Merge::Clean { commit } = merge else { return Ok(None) };
-        places.push(change.shape(rules, rules.method(), tip, (onto, &commit)).await?);
+        places.push(change.shape(rules, change.method(rules), tip, (onto, &commit)).await?);
     }
     Ok(Some(places))
 }
@@ -220,6 +226,10 @@ impl Change {
             && run.order.start == run.order.base
             && run.oracle.as_ref().is_none_or(|oracle| !oracle.approved_by_person)
             && self.context.launch.site.holdout.is_none()
+    }
+
+    fn method(&self, rules: &Rules) -> Method {
+        self.run.heard.merging.method.unwrap_or(rules.method())
     }
 
     fn share_of(&self, together: &Verdict, batch: &[Change]) -> Verdict {
@@ -255,7 +265,11 @@ impl Change {
                 method = Method::Squash;
             }
         }
-        if method == Method::Merge || is_linear && (method == Method::Rebase || own.len() == 1) {
+        let asked = run.heard.merging.message.as_ref().map(|message| run.stamp(message));
+        if let Some(message) = asked.as_ref().filter(|_| method == Method::Merge && merged != run.work.head) {
+            return placed(mirror.commit(&tree, &[onto, &run.work.head], message, &verifier.identity).await?);
+        }
+        if method == Method::Merge || is_linear && (method == Method::Rebase || own.len() == 1 && asked.is_none()) {
             return placed(merged.into());
         }
         // Commits that do not apply one by one are squashed.
@@ -270,7 +284,42 @@ impl Change {
             [only] => only.message.clone(),
             _ => run.stamp(&format!("{}\n{subjects}", text::subject(&run.order.title).unwrap_or_default())),
         };
-        placed(mirror.commit(&tree, &[onto], &message, &verifier.identity).await?)
+        // On a server, the squash is still its author's.
+        let author = own
+            .last()
+            .filter(|_| run.order.hosted.is_some())
+            .map(Commit::author)
+            .filter(|author| !author.name.is_empty());
+        placed(
+            mirror
+                .commit(&tree, &[onto], &asked.unwrap_or(message), author.as_ref().unwrap_or(&verifier.identity))
+                .await?,
+        )
+    }
+
+    /// What the policy says to this verdict.
+    pub(super) fn unmet(&self, rules: &Rules, verdict: &Verdict, denied: &[String]) -> Result<Vec<Unmet>> {
+        let run = &self.run;
+        let mut flakes = Vec::new();
+        for check in
+            verdict.checks.iter().filter(|check| matches!(check.status, CheckStatus::Passed | CheckStatus::Flaky))
+        {
+            let tree = verdict.tree.as_deref().unwrap_or_default();
+            let (flaky, of) =
+                self.driver.engine.store.flakes(&run.order.repo, &check.name, tree, PASSES_COUNTED - 1)?;
+            flakes.push(Flakes {
+                check: check.name.clone(),
+                flaky: flaky + u32::from(check.status == CheckStatus::Flaky),
+                of: of + 1,
+            });
+        }
+        Ok(rules.policy.unmet(&Facts {
+            run,
+            verdict,
+            flakes: &flakes,
+            can_sign: run.pull.as_ref().map_or(rules.signs(), |pull| pull.is_signed),
+            denied,
+        }))
     }
 
     async fn judge(&self, rules: &Rules, tip: &str, verdict: Verdict, placed: Option<Placed>) -> Result<Planned> {
@@ -285,26 +334,7 @@ impl Change {
                 hooked = rules.through_hooks(&self.context, tip, placed).await?;
             }
         }
-        let mut flakes = Vec::new();
-        for check in
-            verdict.checks.iter().filter(|check| matches!(check.status, CheckStatus::Passed | CheckStatus::Flaky))
-        {
-            let tree = verdict.tree.as_deref().unwrap_or_default();
-            let (flaky, of) =
-                self.driver.engine.store.flakes(&run.order.repo, &check.name, tree, PASSES_COUNTED - 1)?;
-            flakes.push(Flakes {
-                check: check.name.clone(),
-                flaky: flaky + u32::from(check.status == CheckStatus::Flaky),
-                of: of + 1,
-            });
-        }
-        let mut unmet = rules.policy.unmet(&Facts {
-            run,
-            verdict: &verdict,
-            flakes: &flakes,
-            can_sign: run.pull.as_ref().map_or(rules.signs(), |pull| pull.is_signed),
-            denied: &denied,
-        });
+        let mut unmet = self.unmet(rules, &verdict, &denied)?;
         let commits = hooked.unwrap_or_else(|words| {
             let remedy = match run.order.reverts {
                 Some(_) => "`undo -m` sets the revert's subject. If the hook cannot work in a sandbox, set `hooks = false` under [land].",

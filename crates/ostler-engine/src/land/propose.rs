@@ -54,7 +54,7 @@ impl Engine {
         self.start_proposal(context, run, pr, request.id, caller).await
     }
 
-    pub(super) async fn persons_context(&self, site: Site, caller: &Caller) -> Result<Context> {
+    pub(crate) async fn persons_context(&self, site: Site, caller: &Caller) -> Result<Context> {
         let config = Config::load(&caller.config_file)?;
         let (verifier, on_secret) = (self.verifier(&site, &config, caller).await?, config.record.on_secret);
         let launch = Launch {

@@ -112,6 +112,7 @@ async fn next_batch(waiting: &mut Vec<Change>) -> Vec<Change> {
 /// Leaves in `group` those that have had no answer.
 async fn land_group(group: &mut Vec<Change>) -> Result<Fate> {
     for _ in 0..TRIES_MAX {
+        group.iter().try_for_each(|change| change.driver.hear().map(drop))?;
         group.iter_mut().for_each(|change| change.run = change.driver.run());
         group.retain(|change| change.run.landing == Landing::Pending);
         let Some(lead) = group.first_mut() else { return Ok(Fate::Settled) };
@@ -149,7 +150,14 @@ async fn land_on(group: &[Change], tip: &str) -> Result<Fate> {
         let (verdict, placed) =
             verdict.zip(placed).ok_or_else(|| Problem::internal("a change that passed has no commit"))?;
         landing.push(placed.commit.clone());
+        change.driver.record_merge(&change.context, &placed).await?;
         change.driver.feed(Input::Placing { verdict: verdict.into(), placed })?;
+    }
+    // An objection, or a stop, may have come while the checks ran.
+    for change in group {
+        if change.driver.hear()? != change.run.heard {
+            return Ok(Fate::Moved);
+        }
     }
     let (branch, to) = (&lead.run.order.base_branch, &landing[landing.len() - 1]);
     match verifier.repo.advance(&verifier.mirror, branch, (tip, to), &lead.absorbed().await?).await? {

@@ -23,7 +23,7 @@ type EventPage = (Vec<(u64, Event)>, Option<u64>);
 
 pub struct Archive {
     home: PathBuf,
-    pub(super) store: Store,
+    pub(crate) store: Store,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -53,6 +53,18 @@ pub struct SessionView {
     pub checkpoints: u64,
     pub head: String,
     pub commits: Vec<String>,
+}
+
+impl SessionView {
+    /// In the words that a team server takes. `None` while it is active.
+    pub fn ending(&self) -> Option<&str> {
+        match self.state {
+            State::Active => None,
+            State::Closed => Some("completed"),
+            State::Suspended if !self.complete && self.lost == 0 => Some("lost"),
+            State::Suspended => Some(self.outcome.as_deref().unwrap_or("interrupted")),
+        }
+    }
 }
 
 /// A session as a later recorder needs to know it, whether it is in the store or still in the spool.
@@ -207,6 +219,9 @@ impl Archive {
 
     /// The repository whose git directory this is, if it is still there.
     pub(super) async fn repo_at(&self, git_dir: Option<&str>, caller: &Caller) -> Option<UserRepo> {
+        if Path::new(git_dir?).starts_with(ostler_core::hosting::Repo::FOLDER) {
+            return Some(UserRepo::hosted(self.home.join(git_dir?)));
+        }
         for place in [Path::new(git_dir?).parent()?, &caller.directory] {
             let found = UserRepo::discover(place, &caller.environment).await.ok();
             if found.as_ref().is_some_and(|repo| repo.git_dir == Path::new(git_dir.unwrap_or_default())) {
@@ -248,6 +263,14 @@ impl Archive {
         Ok(latest(" transcript")?.pop().or(latest("")?.pop()))
     }
 
+    /// Whether the session's repository lets payloads leave the machine.
+    pub async fn shares_payloads(&self, id: &str, caller: &Caller) -> Result<bool> {
+        match self.repo_at(self.stored(id)?.about.repo.as_deref(), caller).await {
+            Some(repo) => Ok(repo_settings(&repo).await?.payloads == Payloads::Full),
+            None => Ok(false),
+        }
+    }
+
     /// Writes one OTLP export request, for a session or for all of a run's.
     pub async fn export(&self, target: Option<&str>, caller: &Caller, mut write: impl FnMut(&str)) -> Result<()> {
         let ids = match target.map(|prefix| crate::runs::id_starting_with(&self.store, prefix)) {
@@ -255,11 +278,7 @@ impl Archive {
             _ => vec![self.resolve(target, caller).await?],
         };
         let sessions: Vec<Session> = ids.iter().rev().map(|id| self.stored(id)).collect::<Result<_>>()?;
-        let with_text = match self.repo_at(sessions.first().and_then(|first| first.about.repo.as_deref()), caller).await
-        {
-            Some(repo) => repo_settings(&repo).await?.payloads == Payloads::Full,
-            None => false,
-        };
+        let with_text = !ids.is_empty() && self.shares_payloads(&ids[0], caller).await?;
         write(otlp::FRAME.0);
         for (session, separator) in sessions.iter().zip([""].into_iter().chain(std::iter::repeat(",\n"))) {
             write(separator);

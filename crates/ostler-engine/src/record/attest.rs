@@ -165,7 +165,7 @@ impl Driver {
                 red_green: verdict.red_green.clone(),
             },
             review: run.review_status().into(),
-            approvals: approvals(run, verdict, &verifier.identity.name),
+            approvals: approvals(run, verdict, run.heard.accepted_by.as_ref().unwrap_or(&verifier.identity.name)),
             exceptions: verdict.findings.iter().map(|finding| (finding.kind, finding.subject.clone())).collect(),
             agent: order.agent.clone(),
             models,

@@ -91,7 +91,7 @@ impl Predicate for Evidence {
 }
 
 /// How a commit relates to a statement, from the closest to the loosest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fit {
     /// It is the statement's subject.
@@ -151,7 +151,7 @@ pub(super) fn no_statement_hint() -> String {
 }
 
 /// The statements that a commit leads to, the closest first. Their signatures are not checked.
-pub(super) async fn statements(repo: &UserRepo, commit: &Commit) -> Result<Vec<(Fit, Evidence, Envelope)>> {
+pub(crate) async fn statements(repo: &UserRepo, commit: &Commit) -> Result<Vec<(Fit, Evidence, Envelope)>> {
     let (history, runs) = (History::User(repo), trailers::values(&commit.message, trailers::RUN));
     let parent = commit.parents.first();
     let patch = async {

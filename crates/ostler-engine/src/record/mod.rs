@@ -17,6 +17,7 @@ mod writer;
 
 pub use archive::{Archive, SessionView};
 pub(crate) use attest::Statement;
+pub(crate) use evidence::statements;
 pub use evidence::{Bundle, Evidence, Fit};
 pub use recorder::{Pace, RecordOptions, Recorder};
 pub use upkeep::PublicKey;

@@ -7,9 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::spool::{Slot, Spool};
 use crate::config::Config;
-use crate::{Engine, Problem, Result, lock, now};
-
-const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+use crate::{DAY_MS, Engine, Problem, Result, lock, now};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PublicKey {
@@ -58,9 +56,11 @@ impl Engine {
     /// Gives the number of payloads that went. With a config that does not parse, none go.
     pub(crate) async fn age_payloads(self: &Arc<Self>) -> Result<u64> {
         let (engine, days) = (self.clone(), Config::load(&self.config_file)?.record.keep_days());
-        let Some(days) = days else { return Ok(0) };
-        let cutoff = now().saturating_sub((days * DAY_MS as f64) as u64);
-        Ok(tokio::task::spawn_blocking(move || engine.store.age_out(cutoff, now()))
+        let windows = self.retention_windows(days)?.into_iter().chain(days.map(|days| (None, days)));
+        let age = move |(hosted, days): (Option<String>, f64)| {
+            engine.store.age_out(hosted.as_deref(), now().saturating_sub((days * DAY_MS as f64) as u64), now())
+        };
+        Ok(tokio::task::spawn_blocking(move || windows.map(age).sum::<ostler_store::Result<u64>>())
             .await
             .map_err(Problem::internal)??)
     }

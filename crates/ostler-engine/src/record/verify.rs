@@ -79,7 +79,9 @@ impl Archive {
     /// The operation log, and every session.
     pub fn verify_all(&self, keys: Option<Keyring>, extent: Extent) -> Result<Verification> {
         let mut result = Verification::default();
-        self.check(Scope::All, &[], &keys.map_or_else(|| self.store.keyring(), Ok)?, extent, &mut result)?;
+        let keys = keys.map_or_else(|| self.store.keyring(), Ok)?;
+        self.check(Scope::All, &[], &keys, extent, &mut result)?;
+        crate::hosting::audit_changes(&self.store, &keys, &mut result)?;
         Ok(result.concluded())
     }
 

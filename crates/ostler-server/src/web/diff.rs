@@ -7,18 +7,18 @@ const LINES_MAX: usize = 4000;
 const LINE_BYTES_MAX: usize = 4000;
 
 #[derive(Default)]
-pub(super) struct Diff {
+pub(crate) struct Diff {
     pub files: Vec<File>,
     pub lines_left_out: usize,
 }
 
 #[derive(Default)]
-pub(super) struct File {
+pub(crate) struct File {
     pub path: String,
     pub lines: Vec<Line>,
 }
 
-pub(super) struct Line {
+pub(crate) struct Line {
     pub kind: &'static str,
     /// In the new file, or for a removed line in the old one. 0 for a line about the file.
     pub number: u32,

@@ -6,7 +6,7 @@ use axum::http::HeaderMap;
 use axum::response::IntoResponse;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use futures_util::{StreamExt, stream};
-use ostler_engine::Filter;
+
 use serde::Deserialize;
 
 use super::Visitor;
@@ -17,19 +17,13 @@ pub(super) struct Start {
     after: Option<u64>,
 }
 
-impl Visitor {
-    pub(super) fn latest(&self) -> ostler_engine::Result<u64> {
-        Ok(self.engine.history(&Filter { limit: 1, ..Filter::default() })?.pop().map_or(0, |operation| operation.seq))
-    }
-}
-
 pub(super) async fn events(
     Extension(visitor): Extension<Visitor>,
     headers: HeaderMap,
     Query(start): Query<Start>,
 ) -> Result<impl IntoResponse, Refused> {
     let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
-    let after = resumed.or(start.after).map_or_else(|| visitor.latest(), Ok)?.min(i64::MAX as u64);
+    let after = resumed.or(start.after).map_or_else(|| visitor.engine.last_operation(), Ok)?.min(i64::MAX as u64);
     let batches = stream::unfold(
         (visitor.engine.changes(), visitor.engine, after, false),
         async |(mut changes, engine, after, waits)| {

@@ -1,6 +1,6 @@
 //! The loopback listener: who may come in, the HTTP API, and the cockpit's routes.
 
-mod diff;
+pub(crate) mod diff;
 mod group_page;
 mod live;
 mod pages;
@@ -98,7 +98,7 @@ impl Web {
         let unusable = |error| Problem::usage(format!("port {port} cannot be used: {error}"));
         let listener = TcpListener::bind(("127.0.0.1", port)).await.map_err(unusable)?;
         let port = listener.local_addr()?.port();
-        let mut routes = Router::new()
+        let routes = Router::new()
             .route("/api/v1/openapi.json", get(async || Json(openapi())))
             .route("/api/v1/events", get(live::events))
             .route("/api/v1/{name}", post(operate))
@@ -106,10 +106,8 @@ impl Web {
             .merge(group_page::routes())
             .merge(run_pages::routes())
             .route_layer(middleware::from_fn_with_state(self.clone(), identify));
-        for (path, kind, text) in ASSETS {
-            routes = routes.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text)));
-        }
         let routes = routes
+            .merge(assets())
             .fallback(async || no_token())
             .layer(DefaultBodyLimit::max(BODY_BYTES_MAX))
             .layer(middleware::from_fn_with_state(port, guard));
@@ -138,10 +136,20 @@ async fn guard(State(port): State<u16>, request: Request, next: Next) -> Respons
             false => (StatusCode::FORBIDDEN, Json(Problem::refused("the Host or Origin is not this server's")))
                 .into_response(),
         };
+    harden(&mut response);
+    response
+}
+
+pub(crate) fn harden(response: &mut Response) {
     response
         .headers_mut()
         .extend(HEADERS.map(|(name, value)| (header::HeaderName::from_static(name), HeaderValue::from_static(value))));
-    response
+}
+
+pub(crate) fn assets<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    ASSETS.into_iter().fold(Router::new(), |routes, (path, kind, text)| {
+        routes.route(path, get(async move || ([(header::CONTENT_TYPE, kind)], text)))
+    })
 }
 
 async fn identify(State(web): State<Arc<Web>>, mut request: Request, next: Next) -> Response {

@@ -68,7 +68,7 @@ impl Visitor {
         make: impl AsyncFnOnce(Frame) -> Result<T>,
     ) -> Response {
         let bare = || Frame { root: self.root.clone(), here, seq: 0, inbox: Vec::new() };
-        let frame = || Result::Ok(Frame { seq: self.latest()?, inbox: self.engine.inbox()?, ..bare() });
+        let frame = || Result::Ok(Frame { seq: self.engine.last_operation()?, inbox: self.engine.inbox()?, ..bare() });
         match async { make(frame()?).await?.render().map_err(Problem::internal) }.await {
             Ok(html) => Html(html).into_response(),
             Err(problem) => {

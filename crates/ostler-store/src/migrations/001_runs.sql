@@ -162,3 +162,17 @@ CREATE TABLE groups (
     state     TEXT NOT NULL
 ) STRICT;
 CREATE INDEX groups_under_way ON groups (id) WHERE NOT at_rest;
+
+-- All that a team server keeps. `state` is the record. Keys are names, whose case does not count.
+CREATE TABLE records (
+    number INTEGER PRIMARY KEY,
+    kind   TEXT NOT NULL,
+    parent TEXT NOT NULL,
+    key    TEXT NOT NULL COLLATE NOCASE,
+    tag    TEXT NOT NULL,
+    state  TEXT NOT NULL,
+    UNIQUE (kind, parent, key)
+) STRICT;
+CREATE INDEX records_in_order ON records (kind, parent, number, tag);
+CREATE INDEX records_by_tag ON records (kind, tag, number);
+CREATE INDEX operations_by_org ON operations (body ->> 'org') WHERE verb = 'hosted';

@@ -24,18 +24,26 @@ pub(super) fn read_new(folder: &Path, since: SystemTime, inventory: &mut Invento
         if file.metadata().is_ok_and(|found| changed(found) > since)
             && let Some(report) = inventory.admit(file)
         {
-            read(report, inventory);
+            let _ = read(report, inventory);
         }
     }
 }
 
-fn read(report: impl BufRead, inventory: &mut Inventory) {
+/// What comes before a fault in the XML is kept.
+pub(super) fn read(report: impl BufRead, inventory: &mut Inventory) -> Result<(), String> {
+    let mut depth = 0;
     let (mut reader, mut buffer) = (quick_xml::Reader::from_reader(report), Vec::new());
     reader.config_mut().expand_empty_elements = true;
     let (mut suite, mut case): (String, Option<(String, Test)>) = Default::default();
     loop {
         buffer.clear();
-        match (reader.read_event_into(&mut buffer), &mut case) {
+        let event = reader.read_event_into(&mut buffer);
+        depth += match event {
+            Ok(Event::Start(_)) => 1,
+            Ok(Event::End(_)) => -1,
+            _ => 0,
+        };
+        match (event, &mut case) {
             (Ok(Event::Start(tag)), case) => match (tag.local_name().as_ref(), case) {
                 ("testsuite", _) => suite = attribute(&tag, "name").unwrap_or_default(),
                 ("testcase", case) => {
@@ -57,7 +65,9 @@ fn read(report: impl BufRead, inventory: &mut Inventory) {
             (Ok(Event::End(tag)), case) if tag.local_name().as_ref() == "testcase" => {
                 case.take().into_iter().for_each(|(id, test)| inventory.add(&id, test));
             }
-            (Ok(Event::Eof) | Err(_), _) => return,
+            (Ok(Event::Eof), _) if depth == 0 => return Ok(()),
+            (Ok(Event::Eof), _) => return Err("it is cut off".into()),
+            (Err(error), _) => return Err(error.to_string()),
             _ => {}
         }
     }
@@ -78,7 +88,7 @@ mod tests {
             <testcase classname="C" name="c"><failure message="no">trace</failure></testcase>
             <testcase name="d"><skipped/></testcase></testsuite></testsuites>"#;
         let mut inventory = Inventory::default();
-        read(report.as_bytes(), &mut inventory);
+        read(report.as_bytes(), &mut inventory).unwrap();
         assert_eq!(
             statuses(&inventory),
             [("C::c", Status::Failed), ("s::a & b", Status::Passed), ("s::d", Status::Skipped)]

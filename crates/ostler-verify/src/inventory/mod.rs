@@ -3,6 +3,7 @@
 mod cargo;
 mod go;
 mod junit;
+mod outside;
 mod probes;
 mod report;
 mod tap;
@@ -15,6 +16,7 @@ use std::time::SystemTime;
 
 use ostler_core::text;
 use ostler_record::Redactor;
+pub use outside::{Tally, tally_junit, tally_sarif};
 pub(crate) use probes::Probes;
 use serde::{Deserialize, Serialize};
 

@@ -57,7 +57,10 @@ impl Session {
             // Any other status, or a word on standard output, would mean something to the agent.
             Attending::Hook { agent, arguments } => drop(hook::hook(client, &agent, &arguments).await),
             Attending::Mcp { agent } => mcp::serve(places.clone(), agent).await?,
-            Attending::Openapi => output.print(&ostler_server::openapi(), |description| format!("{description:#}")),
+            Attending::Openapi { server } => {
+                let description = if server { ostler_server::team_openapi() } else { ostler_server::openapi() };
+                output.print(&description, |description| format!("{description:#}"))
+            }
         }
         Ok(Exit::Done)
     }

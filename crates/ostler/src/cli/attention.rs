@@ -53,7 +53,11 @@ pub enum Attending {
         agent: String,
     },
     /// Print the HTTP API's OpenAPI description
-    Openapi,
+    Openapi {
+        /// That of the team server
+        #[arg(long)]
+        server: bool,
+    },
 }
 
 #[derive(Args)]

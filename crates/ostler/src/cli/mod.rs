@@ -4,6 +4,7 @@ mod attention;
 mod landing;
 mod many;
 mod record;
+pub mod team;
 
 use std::path::PathBuf;
 
@@ -58,6 +59,8 @@ pub enum Command {
     Attending(Attending),
     #[command(flatten)]
     Many(Many),
+    #[command(flatten)]
+    Team(team::Team),
     /// Print what a run and its agents did
     Logs {
         #[command(flatten)]
@@ -133,8 +136,14 @@ pub enum Command {
     Key(Key),
     /// Make the failing tests that were accepted for this repository block again
     Forget,
-    /// Write an ostler.toml from what is detected
+    /// Write an ostler.toml from what is detected, or put this repository on a team server
     Init {
+        /// Have the server follow `origin`, and post its verdicts there
+        #[arg(long)]
+        mirror: bool,
+        /// Create it on the server under this name [default with --mirror: yours, and origin's name]
+        #[arg(long, value_name = "OWNER/NAME")]
+        repo: Option<String>,
         /// The test command, where none is detected
         #[arg(long, value_name = "CMD")]
         check: Option<String>,
@@ -145,20 +154,29 @@ pub enum Command {
         #[arg(long, default_value_t = 30, value_name = "N")]
         days: u32,
     },
-    /// Have an agent sign in to its subscription
+    /// Sign in to a team server, or have an agent sign in to its subscription
     Login {
+        /// The server. The token is read from OSTLER_TOKEN, or else from standard input
+        #[arg(required_unless_present = "agent")]
+        url: Option<String>,
+        /// The token itself, where other users of this machine can read it
+        #[arg(long, requires = "url")]
+        token: Option<String>,
+        /// The server's certificate, where the system does not trust it
+        #[arg(long, value_name = "FILE", requires = "url")]
+        ca: Option<PathBuf>,
         /// claude or codex
-        #[arg(long, value_name = "NAME")]
-        agent: String,
+        #[arg(long, value_name = "NAME", conflicts_with = "url")]
+        agent: Option<String>,
         /// Passed on to the agent's own login command
         #[arg(last = true)]
         arguments: Vec<String>,
     },
-    /// Remove an agent's subscription login
+    /// Forget the team server's token, or an agent's subscription login
     Logout {
         /// claude or codex
         #[arg(long, value_name = "NAME")]
-        agent: String,
+        agent: Option<String>,
     },
     /// Watch one scripted agent cheat and be caught, and another land a fix
     Demo {

@@ -105,6 +105,11 @@ pub enum Record {
         #[arg(long)]
         pid: Option<u32>,
     },
+    /// Send a session to the team server. A recorder does so by itself when it ends
+    Push {
+        /// [default: this repository's latest session]
+        session: Option<String>,
+    },
     /// Take whatever waits in the spool into the store
     Flush,
     /// List this repository's sessions, newest first

@@ -104,6 +104,7 @@ impl Desk<'_> {
             Problem::refused(format!("session {id} is safe in the spool, and not yet in the store: {problem}"))
                 .hint("Run `ostler record flush`.")
         })?;
+        crate::team::forward(self.places, &id).await;
         self.output.print(&Archive::open(&self.places.home)?.session(&id)?, render::session);
         Ok(())
     }

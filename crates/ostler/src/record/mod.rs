@@ -13,7 +13,7 @@ use crate::cli::{Key, Ops, Reading, Record, Verify};
 use crate::client::Client;
 use crate::output::{Buffered, Exit, Output, progress, write_out};
 use crate::places::Places;
-use crate::render;
+use crate::{render, team};
 
 /// How long a command that only reads waits for the daemon to empty the spool.
 const CATCH_UP_WAIT: Duration = Duration::from_secs(20);
@@ -44,7 +44,12 @@ impl Desk<'_> {
             Reading::Verify(verify) => return self.verify(&archive, verify).await,
             Reading::Evidence { revision, sbom: true, .. } => write_out(&archive.sbom(&revision, caller).await?),
             Reading::Evidence { revision, envelope: false, .. } => {
-                self.output.print(&archive.evidence(&revision, caller).await?, render::bundle)
+                let here = archive.evidence(&revision, caller).await;
+                let is_signed_here = here.as_ref().is_ok_and(|bundle| bundle.trusted);
+                match if is_signed_here { None } else { team::evidence(&revision, caller).await } {
+                    Some(evidence) => self.output.print(&evidence, render::team::evidence),
+                    None => self.output.print(&here?, render::bundle),
+                }
             }
             Reading::Evidence { revision, envelope: true, .. } => {
                 let unsigned = || Problem::refused(format!("{revision} has no signed statement"));
@@ -96,6 +101,15 @@ impl Desk<'_> {
             Record::Import { file, source } => self.import(&file, source).await?,
             Record::Tail { file, source, pid } => self.tail(&file, source, pid).await?,
             Record::Wrap { source, command } => std::process::exit(self.wrap(source, &command).await?),
+            Record::Push { session } => {
+                let (mut server, archive) = (team::Server::find(self.places)?, self.archive().await?);
+                let sent =
+                    team::push_session(&mut server, &archive, &archive.resolve(session.as_deref(), &caller).await?)
+                        .await?;
+                self.output.print(&sent, |sent| {
+                    format!("The server has {} events of {}.", sent["events"], render::team::word(&sent["session"]))
+                });
+            }
             Record::Flush => {
                 let batches = flush(self.client).await?;
                 self.output.print(&json!({"batches": batches}), |_| "The spool is empty.".into());

@@ -77,6 +77,7 @@ impl Desk<'_> {
         let (status, _) = ended.await;
         progress(&match recorded {
             Ok(id) if matches!(timeout(LINGER, flush(self.client)).await, Ok(Ok(_))) => {
+                crate::team::forward(self.places, &id).await;
                 format!("ostler: recorded as {id}")
             }
             Ok(id) => format!("ostler: recorded as {id}, which waits in the spool"),

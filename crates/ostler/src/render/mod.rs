@@ -8,6 +8,7 @@ mod landing;
 mod log;
 mod record;
 mod run;
+pub mod team;
 mod verdict;
 
 pub use attention::{board_row, connection, inbox};

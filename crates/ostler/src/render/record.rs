@@ -12,7 +12,7 @@ use super::log::clock;
 use super::row;
 
 /// A row that is left out where there is nothing to say.
-fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+pub(super) fn rows<'a>(rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
     rows.into_iter().filter(|(_, text)| !text.is_empty()).map(|(label, text)| row(label, &text)).collect()
 }
 
@@ -71,7 +71,7 @@ pub fn sessions(views: &[SessionView]) -> String {
     if views.is_empty() { "No session is on record here.".into() } else { views.iter().map(entry).collect() }
 }
 
-fn statement(evidence: &Evidence, fit: Fit) -> String {
+pub(super) fn statement(evidence: &Evidence, fit: Fit) -> String {
     let fit = match fit {
         Fit::Commit => "this is the commit that was signed for",
         Fit::Squash => "a squash or a copy of the change, with the very tree that was verified",

@@ -1,0 +1,133 @@
+//! Copies a server's state while it runs, and puts a copy back.
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use ostler_core::Millis;
+use ostler_core::hosting::Repo;
+use ostler_git::{History, Hosted, UserRepo};
+use ostler_store::{Select, Store};
+use serde::{Deserialize, Serialize};
+
+use super::ChangeRecord;
+use crate::record::{Archive, Extent};
+use crate::space::children;
+use crate::{Problem, Result, now};
+
+/// Written last, so that only a whole copy has one.
+const MARKER: &str = "backup.json";
+const STAGED: &str = "restoring";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Backup {
+    pub at: Millis,
+    pub repositories: usize,
+    pub operations: u64,
+}
+
+/// The copy is of one moment, and is verified. `config_file` goes with it.
+pub async fn back_up(home: &Path, config_file: &Path, into: &Path) -> Result<Backup> {
+    if !Store::read(home)?.exists() {
+        return Err(Problem::usage(format!("there is no store in {}", home.display())));
+    }
+    let unusable = |error| {
+        Problem::usage(format!("{} cannot be created: {error}", into.display()))
+            .hint("Name a folder that does not exist yet.")
+    };
+    fs::DirBuilder::new().mode(0o700).create(into).map_err(unusable)?;
+    copy(home, config_file, &into.canonicalize()?).await.inspect_err(|_| drop(fs::remove_dir_all(into)))
+}
+
+async fn copy(home: &Path, config_file: &Path, into: &Path) -> Result<Backup> {
+    let at = now();
+    Store::copy(home, into)?;
+    let archive = Archive::open(into)?;
+    let repos = archive.store.records::<Repo>(&Select::default())?;
+    for repo in &repos {
+        let copy = Hosted(UserRepo::hosted(into.join(repo.git_dir())));
+        Hosted(UserRepo::hosted(home.join(repo.git_dir()))).copy(&copy.0.git_dir).await?;
+        copy.set_default_branch(&repo.default_branch).await?;
+        if repo.upstream.is_none() {
+            wind_back(&archive.store, repo, &copy).await?;
+        }
+    }
+    for file in children(&home.join("tls")) {
+        fs::create_dir_all(into.join("tls"))?;
+        fs::copy(&file, into.join("tls").join(file.file_name().unwrap_or_default()))?;
+    }
+    config_file.exists().then(|| fs::copy(config_file, into.join("config.toml"))).transpose()?;
+    let verified = archive.verify_all(None, Extent::Whole)?;
+    // A session that arrived with a gap is true to what happened.
+    if let Some(fault) = verified.faults.iter().find(|fault| fault.kind != ostler_record::audit::FaultKind::Missing) {
+        return Err(Problem::refused(format!("the record does not verify: {}: {}", fault.chain, fault.detail)));
+    }
+    let backup = Backup { at, repositories: repos.len(), operations: verified.operations };
+    rustix::fs::syncfs(fs::File::open(into)?).map_err(std::io::Error::from)?;
+    fs::write(into.join(MARKER), serde_json::to_string(&backup)?)?;
+    Ok(backup)
+}
+
+/// Leaves out what was pushed after the database was copied.
+async fn wind_back(store: &Store, repo: &Repo, copy: &Hosted) -> Result<()> {
+    let is_on_record =
+        |commit: &str| store.record::<ChangeRecord>(&repo.id, commit).map_or(true, |found| found.is_some());
+    for (branch, tip) in copy.branches().await?.into_iter().filter(|(_, tip)| !is_on_record(tip)) {
+        let reference = format!("refs/heads/{branch}");
+        match History::User(&copy.0)
+            .commits(&["--first-parent", &tip])
+            .await?
+            .iter()
+            .find(|commit| is_on_record(&commit.id))
+        {
+            Some(commit) => copy.set_ref(&reference, &commit.id).await?,
+            None => copy.delete_ref(&reference, &tip).await?,
+        }
+    }
+    Ok(())
+}
+
+/// Checks a backup, and lays it ready. The next daemon to start puts it in place.
+pub async fn stage_restore(from: &Path, home: &Path, config_file: &Path, replaces: bool) -> Result<Backup> {
+    let marker = fs::read(from.join(MARKER)).ok().and_then(|marker| serde_json::from_slice::<Backup>(&marker).ok());
+    let backup = marker
+        .ok_or_else(|| Problem::usage(format!("{} is not a whole backup: it has no {MARKER}", from.display())))?;
+    if Store::read(home)?.last_operation()? > 0 && !replaces {
+        let problem = Problem::refused(format!("{} has state of its own", home.display()));
+        return Err(problem.hint("`--replace` sets that aside, in the folder `replaced` there."));
+    }
+    let from = from.canonicalize()?;
+    ostler_sandbox::remove_tree(&home.join(STAGED))?;
+    back_up(&from, &from.join("config.toml"), &home.join(STAGED)).await?;
+    if from.join("config.toml").exists() && !config_file.exists() {
+        fs::create_dir_all(config_file.with_file_name(""))?;
+        fs::copy(from.join("config.toml"), config_file)?;
+    }
+    Ok(backup)
+}
+
+pub fn is_restore_due(home: &Path) -> bool {
+    home.join(STAGED).join(MARKER).exists()
+}
+
+/// For whoever holds the daemon's lock. It is safe to repeat after a crash.
+pub fn finish_restore(home: &Path) -> Result<()> {
+    let staged = home.join(STAGED);
+    let Ok(marker) = fs::read(staged.join(MARKER)) else { return Ok(()) };
+    let aside = home.join("replaced").join(serde_json::from_slice::<Backup>(&marker)?.at.to_string());
+    let set_aside = |name: &str| match home.join(name).exists() {
+        true => fs::create_dir_all(&aside).and_then(|()| fs::rename(home.join(name), aside.join(name))),
+        false => Ok(()),
+    };
+    if staged.join("ostler.db").exists() {
+        ["ostler.db-wal", "ostler.db-shm", Repo::FOLDER].into_iter().try_for_each(set_aside)?;
+    }
+    for name in ["ostler.db", "signing-key.pem", "public-keys.pem", Repo::FOLDER, "tls"]
+        .into_iter()
+        .filter(|name| staged.join(name).exists())
+    {
+        set_aside(name)?;
+        fs::rename(staged.join(name), home.join(name))?;
+    }
+    Ok(fs::remove_dir_all(staged)?)
+}
