@@ -35,6 +35,7 @@ bench:
 	"$(TOOLS)/venv/bin/python" scripts/bench.py target/release/ostler
 	"$(TOOLS)/venv/bin/python" -B scripts/bench_record.py target/release/ostler
 	NODE_PATH="$(TOOLS)/node/node_modules" "$(TOOLS)/venv/bin/python" -B scripts/bench_attention.py target/release/ostler
+	"$(TOOLS)/venv/bin/python" -B scripts/bench_server.py target/release/ostler
 
 soak:
 	@scripts/install-tools test

@@ -27,7 +27,8 @@ def copy_run(run: str) -> None:
         for number in range(RUNS):
             names = {"run": run, "copy": f"c{number:05}"}
             for statement in (
-                "runs SELECT NULL, :copy, repo, at_rest, reason, replace(state, :run, :copy) FROM runs WHERE id = :run",
+                "runs SELECT NULL, :copy, repo, created_at, NULL, at_rest, reason, agent, delivered,"
+                " replace(state, :run, :copy) FROM runs WHERE id = :run",
                 "watches SELECT :copy, rank, changed_at, 0, reason, replace(state, :run, :copy)"
                 " FROM watches WHERE id = :run",
                 "charges SELECT changed_at, :copy, 'claude', 'model', 900, 90, 9, 0, 0 FROM watches WHERE id = :run",

@@ -47,8 +47,14 @@ pub async fn announce(listening: &Listening, engine: &Engine, output: Output) {
              ostler login {url} --ca {file}"
         )
     });
+    let host = url.trim_start_matches("https://");
+    let port = if !host.ends_with(']') && host.contains(':') {
+        "\nOnly on port 443 can gh tell the repository from a checkout's remotes. Here it needs GH_REPO."
+    } else {
+        ""
+    };
     output.print(&json!({"url": url, "certificate": certificate}), |_| {
-        format!("Serving at {url}{}\nTo let someone in: ostler token create --user NAME", trust.unwrap_or_default())
+        format!("Serving at {url}{}\nTo let someone in: ostler token create --user NAME\nFor gh: export GH_HOST={host} GH_ENTERPRISE_TOKEN=…{port}", trust.unwrap_or_default())
     });
     engine
         .readiness()

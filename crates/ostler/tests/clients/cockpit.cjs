@@ -8,7 +8,7 @@ const [url, story, agent] = process.argv.slice(2);
 
 (async () => {
   const browser = await chromium.launch({ executablePath: execSync("command -v chromium").toString().trim() });
-  const page = await browser.newPage();
+  const page = await browser.newPage({ ignoreHTTPSErrors: true });
   const complaints = [];
   page.setDefaultTimeout(45_000);
   page.on("pageerror", (error) => complaints.push(error.message));
@@ -67,6 +67,40 @@ const [url, story, agent] = process.argv.slice(2);
     await visit("Log", "Undo");
     await press("Undo");
     await see("rolled back");
+  } else if (story === "team") {
+    const follow = (name) => page.getByRole("link", { name }).first().click();
+    await look("sign-in", "The server's operator makes one");
+    await page.getByLabel("Token").fill(agent);
+    complaints.length = 0; // The page that asks for a token has status 401.
+    await press("Sign in");
+    await look("proposals", "tampered");
+    await follow("bend-the-test");
+    await look("refused", "Accept the findings");
+    await page.getByLabel("Comment").fill("Leave the test as it is");
+    await press("Request changes");
+    await see("changes requested");
+    await follow("shop");
+    await visit("Issues", "Ten percent off takes");
+    await follow("Ten percent off takes");
+    await look("issue", "<img src=x onerror=alert(1)>");
+    await press("Close it");
+    await see("Reopen");
+    await follow("shop");
+    await follow("divide-by-100");
+    await see("0 of 1 approval");
+    await press("Approve");
+    await look("proposal", "· approved");
+    await press("Merge");
+    await page.getByText("Merged by reviewer").getByRole("link").click();
+    await look("commit", "change, by reviewer");
+    await follow("dev");
+    await page.getByLabel("The reason for a stop").fill("An agent is looping");
+    await press("Stop everything");
+    await look("org", "dev is stopped");
+    await follow("Ostler");
+    await look("home", "There is no repository yet");
+    await press("Sign out");
+    await see("The server's operator makes one");
   } else if (story === "governed") {
     await page.getByRole("link", { name: "Look and decide" }).click();
     await look("plan", "Revert it");

@@ -13,6 +13,17 @@ const { StdioClientTransport } = require("@modelcontextprotocol/sdk/client/stdio
   };
   const names = (await client.listTools()).tools.map((tool) => tool.name);
   assert(names.includes("land") && !names.includes("approve"));
+  assert.equal(names.includes("server_merge_pull"), process.argv[2] === "--server");
+  if (process.argv[2] === "--server") {
+    assert(!names.includes("server_accept_findings"));
+    await call("server_open_issue", { title: "Fix the discount" });
+    const { number } = await call("server_open_pull", { title: "Fix it", head: "fix", base: "main", body: "Closes #1" });
+    assert.match((await call("server_review_pull", { number, event: "APPROVE" }, true)).message, /only a person/);
+    const { sha } = await call("server_merge_pull", { number });
+    assert.equal((await call("server_show_evidence", { ref: sha })).statement.intent.id, "#1");
+    assert.equal((await call("server_list_issues", { state: "closed", repository: "dev/shop" })).result.length, 2);
+    return client.close();
+  }
 
   const { id: run } = await call("start_run", { task: "Fix the discount", agent_command: process.argv[2], quick: true });
   assert.equal((await call("wait_for_run", { run })).verdict.outcome, "verified");

@@ -15,7 +15,7 @@ const PASSWORD: &str = "made-up-password-1";
 const GITEA: &str = "bwrap --dev-bind / / --unshare-user --uid 1000 --gid 1000 --unshare-pid --proc /proc --die-with-parent \
                      env USER=forge HOME=\"$PWD/../gitea\" gitea --work-path \"$PWD/../gitea\" --config \"$PWD/../gitea/app.ini\"";
 
-fn api(world: &World, user: &str, route: &str, body: Option<Value>) -> Value {
+pub fn api(world: &World, user: &str, route: &str, body: Option<Value>) -> Value {
     let mut curl = world.command("curl");
     curl.args([
         "-s",
@@ -29,9 +29,9 @@ fn api(world: &World, user: &str, route: &str, body: Option<Value>) -> Value {
     Ran::of(curl.args(body.iter().flat_map(|body| ["-d".into(), body.to_string()]))).exits(0).json()
 }
 
-fn start(world: &mut World) -> Server {
+pub fn start(world: &mut World) -> Server {
     let settings = "[server]\nHTTP_ADDR = 127.0.0.1\nOFFLINE_MODE = true\nDISABLE_SSH = true\n[database]\nDB_TYPE = sqlite3\n\
-                    [security]\nINSTALL_LOCK = true\n[cron.update_checker]\nENABLED = false\n[log]\nLEVEL = Error\n";
+                    [webhook]\nALLOWED_HOST_LIST = loopback\nSKIP_TLS_VERIFY = true\n[security]\nINSTALL_LOCK = true\n[cron.update_checker]\nENABLED = false\n[log]\nLEVEL = Error\n";
     world.write("../gitea/app.ini", settings);
     world.sh(&format!("{GITEA} migrate"));
     for user in ["owner", "member"] {

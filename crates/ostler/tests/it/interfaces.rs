@@ -11,7 +11,7 @@ fn entrance(world: &World) -> [String; 4] {
     ["url", "api", "token", "agent_token"].map(|field| entrance[field].as_str().unwrap().into())
 }
 
-fn client(world: &World, script: &str, arguments: &[&str]) -> Ran {
+pub fn client(world: &World, script: &str, arguments: &[&str]) -> Ran {
     let mut node = world.command("node");
     node.arg(format!("{}/tests/clients/{script}", env!("CARGO_MANIFEST_DIR"))).args(arguments);
     node.env("NODE_PATH", tools().join("node/node_modules"))
@@ -21,8 +21,14 @@ fn client(world: &World, script: &str, arguments: &[&str]) -> Ran {
 
 #[test]
 fn the_description_has_not_drifted() {
-    let published: Value = serde_json::from_str(include_str!("../../../../docs/openapi.json")).unwrap();
-    assert!(shop().ostler(&["openapi"]).json() == published, "run `ostler openapi >docs/openapi.json`");
+    let descriptions = [
+        ("", include_str!("../../../../docs/openapi.json")),
+        ("--server", include_str!("../../../../docs/openapi-server.json")),
+    ];
+    for (flag, published) in descriptions {
+        let printed = shop().try_sh(&format!("\"$OSTLER\" openapi {flag}")).json();
+        assert!(printed == serde_json::from_str::<Value>(published).unwrap(), "put `ostler openapi {flag}` in docs/");
+    }
 }
 
 #[test]

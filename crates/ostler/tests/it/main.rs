@@ -24,6 +24,7 @@ mod recording;
 mod recovery;
 mod runs;
 mod sandbox;
+mod server;
 mod space;
 mod steering;
 mod subscriptions;

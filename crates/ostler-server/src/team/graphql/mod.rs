@@ -159,6 +159,9 @@ impl Object {
             Some(value) => value.clone(),
             None if self.kind == "Mutation" => write::mutate(query, name, &json!(info.arguments())["input"]).await?,
             None if kind.inner_named_type() == "Unused" => read::connection(Vec::new(), 0, 0),
+            None if name == "edges" => {
+                self.data["nodes"].as_array().into_iter().flatten().map(|node| json!({"node": node})).collect()
+            }
             None if kind.is_list() => json!([]),
             None => read::fetch(query, &self.kind, name, &self.data, &json!(info.arguments())).await?,
         };

@@ -65,7 +65,7 @@ fn matches(thread: &Thread, words: &str, key: &str, value: &str) -> Result<bool>
         ("author", _) => thread.author.user.eq_ignore_ascii_case(value),
         ("head", _) => offer.is_some_and(|offer| offer.branch.to_lowercase() == value),
         ("base", _) => offer.is_some_and(|offer| offer.base_branch.to_lowercase() == value),
-        ("label" | "assignee" | "milestone", _) => false,
+        ("label" | "assignee" | "milestone" | "review-requested", _) => false,
         _ => {
             return Err(Problem::usage(format!("`{key}:{value}` is not searched by"))
                 .hint("Use words, is:, state:, draft:, author:, head: and base:."));
