@@ -16,6 +16,7 @@ mod webhooks;
 use std::sync::Arc;
 
 pub use api::{Route, team_routes};
+use axum::body::HttpBody;
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, header};
@@ -33,6 +34,8 @@ use tokio_util::sync::CancellationToken;
 use self::api::Denied;
 
 const COOKIE: &str = "__Host-ostler";
+/// What is read before its sender is known.
+const SHORT_BODY_BYTES: usize = 64 << 10;
 
 pub(crate) struct Team {
     engine: Arc<Engine>,
@@ -144,11 +147,18 @@ async fn guard(State(team): State<Arc<Team>>, request: Request, next: Next) -> R
                 || headers.contains_key(header::AUTHORIZATION)
         }
     };
-    let mut response = if is_ours {
-        next.run(request).await
-    } else {
-        Denied(Problem::forbidden("the Origin is not this server's")).into_response()
+    let mut response = match with_short_body(request).await {
+        Ok(request) if is_ours => next.run(request).await,
+        Ok(_) => Denied(Problem::forbidden("the Origin is not this server's")).into_response(),
+        Err(problem) => Denied(problem).into_response(),
     };
     crate::web::harden(&mut response);
     response
+}
+
+/// A refusal that left the body unread would end the connection, under the client's next request.
+async fn with_short_body(request: Request) -> Result<Request> {
+    let (parts, body) = request.into_parts();
+    let is_short = body.size_hint().upper().is_some_and(|bytes| (1..=SHORT_BODY_BYTES as u64).contains(&bytes));
+    Ok(Request::from_parts(parts, if is_short { api::read_body(body, SHORT_BODY_BYTES).await?.into() } else { body }))
 }
