@@ -27,7 +27,7 @@ def copy_run(run: str) -> None:
         for number in range(RUNS):
             names = {"run": run, "copy": f"c{number:05}"}
             for statement in (
-                "runs SELECT NULL, :copy, repo, created_at, NULL, at_rest, reason, agent, delivered,"
+                "runs SELECT NULL, :copy, repo, created_at, NULL, at_rest, reason, agent, delivered, 0,"
                 " replace(state, :run, :copy) FROM runs WHERE id = :run",
                 "watches SELECT :copy, rank, changed_at, 0, reason, replace(state, :run, :copy)"
                 " FROM watches WHERE id = :run",

@@ -285,6 +285,8 @@ pub enum WaitCause {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub order: Order,
+    /// How many times it has been stored, so that no writer stores over what it has not seen.
+    pub revision: u64,
     pub caps: Caps,
     pub phase: Phase,
     pub reason: Option<Reason>,
@@ -342,6 +344,7 @@ impl Run {
         Self {
             work: Save { head: order.start.clone(), ..Save::default() },
             order,
+            revision: 0,
             caps,
             phase: Phase::Queued,
             reason: None,

@@ -103,6 +103,7 @@ impl Engine {
         let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
         hosting::finish_restore(&home)?;
         let store = Store::open(&home)?;
+        store.claim()?;
         let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
         let engine = Arc::new(Self {
             home,

@@ -12,6 +12,8 @@ const REQUEST_TIME_MAX: Duration = Duration::from_secs(30);
 /// A longer rate limit is reported, and not waited out.
 const WAIT_MAX: Duration = Duration::from_secs(90);
 const TRIES_MAX: u32 = 4;
+/// For one reply, and for all the pages of a list.
+const BYTES_MAX: usize = 64 << 20;
 /// Ten thousand items, at a hundred a page.
 const PAGES_MAX: u32 = 100;
 
@@ -51,6 +53,7 @@ impl Api {
     /// Every page of a list, which is the reply itself or its `field`.
     pub async fn list(&self, route: &str, field: Option<&str>) -> Result<Vec<Value>> {
         let (mut items, joint) = (Vec::new(), if route.contains('?') { '&' } else { '?' });
+        let mut bytes = 0;
         for page in 1..=PAGES_MAX {
             // The link's own URL is not followed, so that the token goes nowhere else.
             let (reply, headers) = self
@@ -61,10 +64,14 @@ impl Api {
             if !header(&headers, "link").is_some_and(|link| link.contains("rel=\"next\"")) {
                 return Ok(items);
             }
+            bytes += reply.to_string().len();
+            if bytes > BYTES_MAX {
+                break;
+            }
         }
         Err(Error::Unreachable {
             host: self.location.host.clone(),
-            cause: format!("{route} has more than {PAGES_MAX} pages"),
+            cause: format!("{route} has more than {PAGES_MAX} pages, or 64 MiB"),
         })
     }
 
@@ -77,8 +84,17 @@ impl Api {
                 let request = body.iter().fold(request, |request, body| {
                     request.header("content-type", "application/json").body(body.to_string())
                 });
-                let response = request.send().await?;
-                reqwest::Result::Ok((response.status(), response.headers().clone(), response.text().await?))
+                let (mut response, mut bytes) = (request.send().await?, Vec::new());
+                while bytes.len() <= BYTES_MAX
+                    && let Some(piece) = response.chunk().await?
+                {
+                    bytes.extend(piece);
+                }
+                reqwest::Result::Ok((
+                    response.status(),
+                    response.headers().clone(),
+                    String::from_utf8_lossy(&bytes).into_owned(),
+                ))
             };
             let (status, headers, text) = exchange.await.map_err(|error| self.location.unreachable(&error))?;
             let reply: Value = serde_json::from_str(&text).unwrap_or_default();

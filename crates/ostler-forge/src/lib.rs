@@ -146,9 +146,9 @@ pub trait Forge: Send + Sync {
         }
     }
 
-    async fn post_status(&self, commit: &str, state: &str, description: &str) -> Result<()> {
+    async fn post_status(&self, commit: &str, name: &str, state: &str, description: &str) -> Result<()> {
         let description: String = description.chars().take(140).collect();
-        let status = json!({"state": state, "context": STATUS_NAME, "description": description});
+        let status = json!({"state": state, "context": name, "description": description});
         self.api().send(Method::POST, &format!("statuses/{commit}"), status).await.map(drop)
     }
 
@@ -209,7 +209,7 @@ async fn statuses(api: &Api, commit: &str) -> Result<Vec<CheckResult>> {
         detail: words([&status["description"], &status["target_url"]]),
     };
     let listed = api.list(&format!("commits/{commit}/status"), Some("statuses")).await?;
-    Ok(listed.iter().map(result).filter(|result| result.name != STATUS_NAME).collect())
+    Ok(listed.iter().map(result).filter(|result| result.name.split('/').next() != Some(STATUS_NAME)).collect())
 }
 
 fn remark(kind: &str, said: &Value) -> Remark {

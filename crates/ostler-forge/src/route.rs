@@ -25,7 +25,11 @@ impl Login {
     pub fn of(environment: &BTreeMap<String, String>) -> Option<Self> {
         let [url, token, certificates] = Self::VARIABLES
             .map(|name| environment.get(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()));
-        Some(Self { url: url?.trim_end_matches('/').into(), token: token?, certificates })
+        Some(Self {
+            url: url.filter(|url| url.starts_with("https://"))?.trim_end_matches('/').into(),
+            token: token?,
+            certificates,
+        })
     }
 
     /// Fills in what `environment` leaves out, unless that names another server.

@@ -8,7 +8,7 @@ use std::process::{Output, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use crate::{Error, Identity, Result};
@@ -22,6 +22,10 @@ const SETTINGS: [&str; 6] = [
     "gc.auto=0",
     "core.quotePath=false",
 ];
+
+const PIECE_BYTES: u64 = 1 << 20;
+/// Longer than any token.
+const OVERLAP_BYTES: usize = 1024;
 
 pub(crate) struct Git {
     command: Command,
@@ -77,6 +81,12 @@ impl Git {
     pub fn limited_to(mut self, time_max: Duration) -> Self {
         self.command.kill_on_drop(true);
         Self { time_max, ..self }
+    }
+
+    /// Out of reach of a Ctrl-C that is meant for Ostler.
+    pub fn apart(mut self) -> Self {
+        self.command.process_group(0);
+        self
     }
 
     pub fn signed_by(self, identity: &Identity) -> Self {
@@ -137,16 +147,19 @@ impl Git {
         }
     }
 
-    /// Visits each line, so that memory does not grow with the output.
-    pub async fn each_line(mut self, mut visit: impl FnMut(&str)) -> Result<()> {
+    /// Visits each line, so that memory does not grow with the output. A long one comes in pieces that overlap, and all but
+    /// the first of those come with true.
+    pub async fn each_line(mut self, mut visit: impl FnMut(&str, bool)) -> Result<()> {
         let mut child = self.spawn()?;
         let (feed, stdout) = (self.feed(&mut child), child.stdout.take());
         let read = async move {
             let (mut lines, mut line) =
                 (tokio::io::BufReader::with_capacity(64 << 10, stdout.expect("it is piped")), Vec::new());
-            while tokio::io::AsyncBufReadExt::read_until(&mut lines, b'\n', &mut line).await? > 0 {
-                visit(&String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line)));
-                line.clear();
+            let mut goes_on = false;
+            while (&mut lines).take(PIECE_BYTES).read_until(b'\n', &mut line).await? > 0 {
+                visit(&String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line)), goes_on);
+                goes_on = !line.ends_with(b"\n");
+                line.drain(..line.len().saturating_sub(if goes_on { OVERLAP_BYTES } else { 0 }));
             }
             std::io::Result::Ok(())
         };

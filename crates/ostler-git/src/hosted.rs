@@ -19,6 +19,14 @@ const TOLERATED: [&str; 7] = [
     "zeroPaddedDate",
 ];
 
+/// The settings by which `command` refuses objects that are malformed.
+pub(crate) fn checking_objects(command: &str) -> impl Iterator<Item = String> {
+    TOLERATED
+        .iter()
+        .map(move |fault| format!("{command}.fsck.{fault}=ignore"))
+        .chain([format!("{command}.fsckObjects=true")])
+}
+
 pub struct Hosted(pub UserRepo);
 
 /// One ref that a push asks to move. A side that is absent is `None`.
@@ -63,11 +71,23 @@ impl Hosted {
             .await
     }
 
-    /// Safe while it is pushed to.
-    pub async fn copy(&self, to: &Path) -> Result<()> {
-        let clone = ["clone", "-q", "--mirror", "--no-local", "--template=", "--"];
-        Git::bare().args(clone).args([&self.0.git_dir, to]).run().await?;
-        Git::owned(to).args(["config", "--remove-section", "remote.origin"]).run().await
+    /// Their names and objects.
+    pub async fn refs(&self) -> Result<Vec<(String, String)>> {
+        let listed = self.git().args(["for-each-ref", "--format=%(refname) %(objectname)"]).line().await?;
+        Ok(listed.lines().filter_map(|line| line.split_once(' ')).map(|(name, id)| (name.into(), id.into())).collect())
+    }
+
+    /// Takes these refs from `source`, wherever they point there by now.
+    pub async fn copy_from(&self, source: &Self, refs: &[(String, String)]) -> Result<()> {
+        let fetch = self
+            .git()
+            .args(["fetch", "-q", "--no-tags", "--no-write-fetch-head", "--stdin", "--"])
+            .args([&source.0.git_dir]);
+        if refs.is_empty() {
+            Ok(())
+        } else {
+            fetch.input(String::from_iter(refs.iter().map(|(name, id)| format!("+{id}:{name}\n")))).run().await
+        }
     }
 
     pub async fn tidy(&self) -> Result<()> {
@@ -84,24 +104,29 @@ impl Hosted {
         let settings = [
             format!("core.hooksPath={}", hooks.display()),
             format!("receive.maxInputSize={}", bytes_max.max(1)),
-            "receive.fsckObjects=true".into(),
             "receive.autogc=false".into(),
             "receive.advertisePushOptions=true".into(),
             "uploadpack.allowFilter=true".into(),
         ];
-        let settings = settings.into_iter().chain(TOLERATED.map(|fault| format!("receive.fsck.{fault}=ignore")));
+        let settings = settings.into_iter().chain(checking_objects("receive"));
         let git = settings.fold(self.0.git_in(&self.0.git_dir), |git, setting| git.setting(&setting));
         let git = git.env("GIT_PROJECT_ROOT", &self.0.git_dir).env("GIT_HTTP_EXPORT_ALL", "1");
-        variables.iter().fold(git, |git, (name, value)| git.env(name, value)).args(["http-backend"]).input([]).spawn()
+        variables
+            .iter()
+            .fold(git, |git, (name, value)| git.env(name, value))
+            .args(["http-backend"])
+            .input([])
+            .apart()
+            .spawn()
+    }
+
+    fn with(&self, arrival: &Arrival) -> Git {
+        arrival.quarantine.iter().fold(self.git(), |git, folder| git.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", folder))
     }
 
     /// A log of what `updates` bring that the refs of `known` lack.
-    fn log(&self, arrival: &Arrival, flags: &[&str], known: &[&str], is_meant: fn(&Update) -> bool) -> Git {
+    fn log(git: Git, arrival: &Arrival, flags: &[&str], known: &[&str], is_meant: fn(&Update) -> bool) -> Git {
         let tips = arrival.updates.iter().filter(|update| is_meant(update)).filter_map(|update| update.after.as_ref());
-        let git = arrival
-            .quarantine
-            .iter()
-            .fold(self.git(), |git, folder| git.env("GIT_ALTERNATE_OBJECT_DIRECTORIES", folder));
         // What is no commit, and no tag of one, makes it fail.
         git.args(flags)
             .args(["--stdin", "--not"])
@@ -112,25 +137,41 @@ impl Hosted {
     /// Newest first. Those of notes are left out.
     pub async fn new_commits(&self, arrival: &Arrival) -> Result<Vec<Commit>> {
         let is_history = |update: &Update| !update.reference.starts_with("refs/notes/");
-        Ok(Commit::all_in(&self.log(arrival, &COMMIT_LOG, &["--branches", "--tags"], is_history).bytes().await?))
+        Ok(Commit::all_in(
+            &Self::log(self.with(arrival), arrival, &COMMIT_LOG, &["--branches", "--tags"], is_history).bytes().await?,
+        ))
     }
 
-    /// Visits the patches of all that is new.
-    pub async fn new_patches(&self, arrival: &Arrival, visit: impl FnMut(&str)) -> Result<()> {
-        self.log(arrival, &PATCH_LOG, &["--all"], |_| true).each_line(visit).await
+    /// Visits the patches of all that is new, and then the tags' messages as if they were commits'.
+    pub async fn new_patches(&self, arrival: &Arrival, mut visit: impl FnMut(&str, bool)) -> Result<()> {
+        // A merge's patch passes over binary files in spite of `--text`.
+        let attributes = tempfile::NamedTempFile::new()?;
+        std::fs::write(&attributes, "* diff\n")?;
+        let git = self.with(arrival).setting(&format!("core.attributesFile={}", attributes.path().display()));
+        Self::log(git, arrival, &PATCH_LOG, &["--all"], |_| true).each_line(&mut visit).await?;
+        let tags = arrival
+            .updates
+            .iter()
+            .filter(|update| update.reference.starts_with("refs/tags/"))
+            .filter_map(|update| update.after.as_ref());
+        let tags = String::from_iter(tags.map(|tag| format!("{tag}^{{tag}}\n")));
+        if tags.is_empty() {
+            return Ok(());
+        }
+        let read = |line: &str, goes_on: bool| match line.strip_prefix("ostler-tag ") {
+            Some(id) => [format!("commit {id}"), format!(" {id}")].iter().for_each(|line| visit(line, false)),
+            None => visit(&format!(" {line}"), goes_on),
+        };
+        self.with(arrival).args(["cat-file", "--batch=ostler-tag %(objectname)"]).input(tags).each_line(read).await
     }
 
     /// Their names and commits.
     pub async fn branches(&self) -> Result<Vec<(String, String)>> {
-        let listed = self
-            .git()
-            .args(["for-each-ref", "--format=%(refname:lstrip=2) %(objectname)", "refs/heads"])
-            .line()
-            .await?;
-        Ok(listed
-            .lines()
-            .filter_map(|line| line.split_once(' '))
-            .map(|(name, commit)| (name.into(), commit.into()))
+        Ok(self
+            .refs()
+            .await?
+            .into_iter()
+            .filter_map(|(name, id)| Some((name.strip_prefix("refs/heads/")?.into(), id)))
             .collect())
     }
 

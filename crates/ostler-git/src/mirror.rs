@@ -249,7 +249,7 @@ impl Mirror {
     }
 
     /// Visits the patches of the commits of `head` that `base` lacks.
-    pub async fn history_patch(&self, base: &str, head: &str, visit: impl FnMut(&str)) -> Result<()> {
+    pub async fn history_patch(&self, base: &str, head: &str, visit: impl FnMut(&str, bool)) -> Result<()> {
         self.git().args(crate::history::PATCH_LOG).args([head, &format!("^{base}")]).each_line(visit).await
     }
 }

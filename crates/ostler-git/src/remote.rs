@@ -64,13 +64,20 @@ impl Remote<'_> {
     /// Makes the repository's branches and tags those of the remote, with the heads of these pull requests. Gives the
     /// remote's default branch.
     pub async fn mirror(&self, pulls: &[u64]) -> Result<Option<String>> {
-        let refs = ["refs/heads/*".into(), "refs/tags/*".into()]
-            .into_iter()
-            .chain(pulls.iter().map(|number| format!("refs/pull/{number}/head")));
-        let fetch = self.git().args(["fetch", "-q", "--prune", "--no-write-fetch-head", "--stdin", "--", self.name]);
-        let fetch = fetch.input(String::from_iter(refs.map(|name: String| format!("+{name}:{name}\n")))).run();
-        let ((), head) =
-            tokio::try_join!(fetch, self.git().args(["ls-remote", "--symref", "--", self.name, "HEAD"]).line())?;
+        // A forge can list a pull request before it has the ref, and that would fail the whole fetch.
+        let heads = Vec::from_iter(pulls.iter().map(|number| format!("refs/pull/{number}/head")));
+        let head = self.git().args(["ls-remote", "--symref", "--", self.name, "HEAD"]).args(&heads).line().await?;
+        let refs = head
+            .lines()
+            .filter_map(|line| line.split('\t').nth(1))
+            .filter(|name| heads.iter().any(|head| head == name));
+        let refspecs =
+            String::from_iter(refs.chain(["refs/heads/*", "refs/tags/*"]).map(|name| format!("+{name}:{name}\n")));
+        let git = crate::hosted::checking_objects("fetch").fold(self.git(), |git, setting| git.setting(&setting));
+        git.args(["fetch", "-q", "--prune", "--no-write-fetch-head", "--stdin", "--", self.name])
+            .input(refspecs)
+            .run()
+            .await?;
         Ok(head.strip_prefix("ref: refs/heads/").and_then(|rest| rest.split('\t').next()).map(Into::into))
     }
 

@@ -16,6 +16,6 @@ pub use chain::Link;
 pub use envelope::{Envelope, Key, KeyError, Keyring, Predicate, SignatureError, Statement, Subject};
 pub use event::{Event, Header, Kind, REMAINDER, Status};
 pub use intake::{Intake, OnSecret};
-pub use redact::{Redactor, find_secret};
+pub use redact::{Redactor, find_secret, secrets_in};
 pub use segment::{Corrupt, Payloads, SEGMENT_BYTES, Segment};
 pub use session::{About, Batch, Boundary, Checkpoint, Session, State, Totals};

@@ -14,7 +14,7 @@ const NOTHING: &str = "[a&&b]";
 const LITERAL_BYTES_MIN: usize = 8;
 
 /// Shapes that only credentials have.
-const SHAPES: [(&str, &str); 13] = [
+const SHAPES: [(&str, &str); 14] = [
     ("an Ostler token", r"ost_[0-9a-f]{48}"),
     ("an Anthropic key", r"sk-ant-[a-z]+[0-9]*-[A-Za-z0-9_-]{20,}"),
     ("an OpenAI key", r"sk-(?:(?:proj|svcacct|admin)-[A-Za-z0-9_-]{20,}|[A-Za-z0-9]{40,})"),
@@ -26,6 +26,11 @@ const SHAPES: [(&str, &str); 13] = [
     ("a Stripe key", r"[sr]k_live_[A-Za-z0-9]{20,}"),
     ("an npm token", r"npm_[A-Za-z0-9]{36}"),
     ("a PyPI token", r"pypi-AgE[A-Za-z0-9_-]{40,}"),
+    // How the body of an RSA, an OpenSSH, an Ed25519 and a P-256 key starts, since a change may leave its first line alone.
+    (
+        "a private key",
+        r"(?:MII[A-Za-z0-9+/]{3}IBA(?:DAN|AK)|b3BlbnNzaC1rZXktdjE|MC4CAQAwBQYDK2V|MHcCAQEEI|MIGHAgEAMBMG)[A-Za-z0-9+/]{40,}",
+    ),
     ("a Hugging Face token", r"hf_[A-Za-z]{34}(?-u:\b)"),
     ("a private key", r"BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:[A-Za-z0-9+/=\s:,\\]*-----END [A-Z ]*-----)?"),
 ];
@@ -53,8 +58,15 @@ static KEY_LINE: LazyLock<Regex> =
 
 /// Names the kind of the first credential in `text`.
 pub fn find_secret(text: &str) -> Option<&'static str> {
-    let found = SHAPE.captures(text)?;
-    SHAPES.iter().zip(found.iter().skip(1)).find_map(|((kind, _), group)| group.map(|_| *kind))
+    secrets_in(text).next().map(|(kind, _)| kind)
+}
+
+/// Each credential's kind and text.
+pub fn secrets_in(text: &str) -> impl Iterator<Item = (&'static str, &str)> {
+    let all = SHAPE.is_match(text).then(|| SHAPE.captures_iter(text)).into_iter().flatten();
+    all.filter_map(|found| {
+        SHAPES.iter().zip(found.iter().skip(1)).find_map(|((kind, _), group)| Some((*kind, group?.as_str())))
+    })
 }
 
 #[derive(Debug, Clone)]

@@ -52,11 +52,11 @@ pub(crate) fn read_ring(home: &Path) -> Result<Keyring> {
     Ok(ring)
 }
 
-fn read(file: &Path) -> Result<Option<String>> {
+pub(crate) fn read(file: &Path) -> Result<Option<String>> {
     file.exists().then(|| std::fs::read_to_string(file).map_err(at(file))).transpose()
 }
 
-fn replace(home: &Path, name: &str, text: &str) -> std::io::Result<()> {
+pub(crate) fn replace(home: &Path, name: &str, text: &str) -> std::io::Result<()> {
     let mut staged = tempfile::NamedTempFile::new_in(home)?;
     staged.write_all(text.as_bytes())?;
     staged.as_file().sync_data()?;
@@ -64,7 +64,7 @@ fn replace(home: &Path, name: &str, text: &str) -> std::io::Result<()> {
     std::fs::File::open(home)?.sync_data()
 }
 
-fn at<E: ToString>(file: &Path) -> impl Fn(E) -> Error {
+pub(crate) fn at<E: ToString>(file: &Path) -> impl Fn(E) -> Error {
     move |error| Error::File(PathBuf::from(file), error.to_string())
 }
 

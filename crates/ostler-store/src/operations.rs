@@ -6,10 +6,9 @@ use ostler_core::Millis;
 use ostler_core::supervisor::Event;
 use ostler_record::audit::{FaultKind, Findings};
 use ostler_record::{Envelope, Keyring, Link, Predicate, SignatureError, Subject};
-use rusqlite::types::Value;
-use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
+use crate::sql::{Bind, Db, Value, values};
 use crate::{Result, Store, Writing};
 
 const CHAIN: &str = "operations";
@@ -65,13 +64,12 @@ impl Predicate for LogHead {
     }
 }
 
-fn sealed(db: &Connection, keys: &Keyring) -> Result<Option<std::result::Result<LogHead, SignatureError>>> {
-    let seal: Option<String> =
-        db.prepare_cached("SELECT seal FROM log_seal")?.query_row([], |row| row.get(0)).optional()?;
+fn sealed(db: &Db, keys: &Keyring) -> Result<Option<std::result::Result<LogHead, SignatureError>>> {
+    let seal: Option<String> = db.one("SELECT seal FROM log_seal", &[])?;
     Ok(seal.map(|seal| Envelope::parse(seal)?.open(keys)))
 }
 
-fn link_after(previous: Link, at: i64, actor: &str, run: Option<&str>, body: &[u8]) -> Link {
+fn link_after(previous: Link, at: u64, actor: &str, run: Option<&str>, body: &[u8]) -> Link {
     previous.then(format!("{at}\0{actor}\0{}", run.unwrap_or_default()).as_bytes(), body)
 }
 
@@ -79,36 +77,33 @@ pub(crate) fn append(db: &Writing<'_>, run: Option<&str>, actor: &str, at: Milli
     if events.is_empty() {
         return Ok(());
     }
-    let stored: i64 =
-        db.prepare_cached("SELECT coalesce(max(seq), 0) FROM operations")?.query_row([], |row| row.get(0))?;
+    let stored = db.number("SELECT max(seq) FROM operations", &[])?;
     // The log goes on from what was signed, so that a new signature never covers up an edit.
     let mut log = match sealed(db, &db.keys.ring)? {
-        Some(Ok(log)) => LogHead { operations: log.operations.max(stored as u64), at: log.at.max(at), ..log },
+        Some(Ok(log)) => LogHead { operations: log.operations.max(stored), at: log.at.max(at), ..log },
         None if stored == 0 => LogHead { operations: 0, at, head: Link::genesis(CHAIN) },
-        _ => LogHead { operations: stored as u64, at, head: Link::genesis("\0broken") },
+        _ => LogHead { operations: stored, at, head: Link::genesis("\0broken") },
     };
     for event in events {
         let body = serde_json::to_string(event)?;
         log.operations += 1;
-        log.head = link_after(log.head, log.at as i64, actor, run, body.as_bytes());
-        db.prepare_cached("INSERT INTO operations VALUES (?, ?, ?, ?, ?, ?)")?.execute(params![
-            log.operations as i64,
-            log.at as i64,
-            actor,
-            run,
-            body,
-            log.head.0
-        ])?;
+        log.head = link_after(log.head, log.at, actor, run, body.as_bytes());
+        db.run(
+            "INSERT INTO operations VALUES (?, ?, ?, ?, ?, ?)",
+            values![log.operations, log.at, actor, run, body, log.head.0],
+        )?;
         let ends =
             |path: &'_ String| path.match_indices('/').map(|(end, _)| end).chain([path.len()]).collect::<Vec<_>>();
         let paths: BTreeSet<&str> =
             event.paths().iter().flat_map(|path| ends(path).into_iter().map(move |end| &path[..end])).collect();
         for path in paths {
-            db.prepare_cached("INSERT INTO operation_paths VALUES (?, ?)")?
-                .execute(params![path, log.operations as i64])?;
+            db.run("INSERT INTO operation_paths VALUES (?, ?)", values![crate::key(path), log.operations])?;
         }
     }
-    db.prepare_cached("REPLACE INTO log_seal VALUES (1, ?)")?.execute([db.keys.signing.sign(&log).to_json()])?;
+    db.run(
+        "INSERT INTO log_seal VALUES (1, ?1) ON CONFLICT (one) DO UPDATE SET seal = ?1",
+        values![db.keys.signing.sign(&log).to_json()],
+    )?;
     Ok(())
 }
 
@@ -120,42 +115,47 @@ impl Store {
     /// One page of a run's operations, oldest first.
     pub fn operations(&self, run: &str, after: u64) -> Result<Vec<Operation>> {
         let rest = "operations WHERE run = ? AND seq > ? ORDER BY seq LIMIT ?";
-        self.select(rest, params![run, after as i64, PAGE_ROWS_MAX])
+        self.select(rest, values![run, after, PAGE_ROWS_MAX])
     }
 
     /// One page, oldest first.
     pub fn operations_after(&self, seq: u64, verb: Option<&str>) -> Result<Vec<Operation>> {
-        let rest = format!(
-            "operations WHERE {} AND seq > ?2 ORDER BY seq LIMIT ?3",
-            if verb.is_some() { "verb = ?1" } else { "?1 IS NULL" }
-        );
-        self.select(&rest, params![verb, seq.min(1 << 62) as i64, PAGE_ROWS_MAX])
+        match verb {
+            Some(verb) => self.select(
+                "operations WHERE verb = ? AND seq > ? ORDER BY seq LIMIT ?",
+                values![verb, seq, PAGE_ROWS_MAX],
+            ),
+            None => self.select("operations WHERE seq > ? ORDER BY seq LIMIT ?", values![seq, PAGE_ROWS_MAX]),
+        }
     }
 
     /// One page of what happened in an organisation, or in one repository of it, oldest first.
     pub fn happenings(&self, org: &str, repo: Option<&str>, after: u64) -> Result<Vec<Operation>> {
-        let rest = "operations INDEXED BY operations_by_org WHERE verb = 'hosted' AND body ->> 'org' = ?1 AND seq > ?2
-                    AND (?3 IS NULL OR body ->> 'repo' = ?3) ORDER BY seq LIMIT ?4";
-        self.select(rest, params![org, after.min(1 << 62) as i64, repo, PAGE_ROWS_MAX])
+        let (index, of_repo) = if repo.is_some() { ("repo", "body ->> 'repo'") } else { ("org", "''") };
+        let rest = format!(
+            "operations INDEXED BY operations_by_{index} WHERE verb = 'hosted' AND body ->> 'org' = ? AND {of_repo} = ? AND seq > ?"
+        );
+        self.select(&(rest + " ORDER BY seq LIMIT ?"), values![org, repo.unwrap_or_default(), after, PAGE_ROWS_MAX])
     }
 
     pub fn last_operation(&self) -> Result<u64> {
-        Ok(self
-            .connection()
-            .query_row("SELECT coalesce(max(seq), 0) FROM operations", [], |row| row.get::<_, i64>(0))?
-            as u64)
+        self.connection().number("SELECT max(seq) FROM operations", &[])
     }
 
     /// The sum of the counts that the log gives for one kind of happening.
     pub fn counted_in_log(&self, what: &str) -> Result<u64> {
-        let query = "SELECT coalesce(sum(body ->> '$.detail.count'), 0) FROM operations WHERE verb = 'hosted' AND body ->> 'what' = ?";
-        Ok(self.connection().query_row(query, [what], |row| row.get::<_, i64>(0))? as u64)
+        let query = "SELECT CAST(sum(CAST(body ->> '$.detail.count' AS INTEGER)) AS INTEGER) FROM operations
+            WHERE verb = 'hosted' AND body ->> 'what' = ?";
+        self.connection().number(query, values![what])
     }
 
     /// Whether the log says that there has been such a session.
     pub fn was_opened(&self, session: &str) -> Result<bool> {
         Ok(!self
-            .strings("SELECT '' FROM operations WHERE verb = 'session' AND body ->> 'id' = ? LIMIT 1", [session])?
+            .strings(
+                "SELECT '' FROM operations WHERE verb = 'session' AND body ->> 'id' = ? LIMIT 1",
+                values![session],
+            )?
             .is_empty())
     }
 
@@ -163,7 +163,7 @@ impl Store {
     pub fn run_landed_as(&self, commit: &str) -> Result<Option<String>> {
         let query =
             "SELECT run FROM operations WHERE verb = 'landed' AND body ->> 'commit' = ? ORDER BY seq DESC LIMIT 1";
-        Ok(self.strings(query, [commit])?.pop())
+        Ok(self.strings(query, values![commit])?.pop())
     }
 
     /// Newest first.
@@ -179,72 +179,66 @@ impl Store {
             Filter { path: Some(_), .. } => "operation_paths CROSS JOIN operations USING (seq)",
             _ => "operations",
         };
-        let first_at = "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at LIMIT 1), 1e18)";
-        let (text, number) = (
-            |text: &Option<String>| text.clone().map(Value::Text),
-            |n: Option<u64>| n.map(|n| Value::Integer(n.min(1 << 62) as i64)),
-        );
+        let first_at = "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at LIMIT 1), 1000000000000000000)";
+        let (since, until, path) =
+            (format!("seq >= {first_at}"), format!("seq < {first_at}"), filter.path.as_deref().map(crate::key));
         let terms = [
-            ("actor = ?".to_owned(), text(&filter.actor)),
-            ("verb = ?".into(), text(&filter.verb)),
-            ("run = ?".into(), text(&filter.run)),
-            ("path = ?".into(), text(&filter.path)),
-            (format!("seq >= {first_at}"), number(filter.since)),
-            (format!("seq < min(?, {first_at})"), number(filter.before.or(Some(u64::MAX)))),
+            ("actor = ?", filter.actor.bind()),
+            ("verb = ?", filter.verb.bind()),
+            ("run = ?", filter.run.bind()),
+            ("path = ?", path.bind()),
+            (&since, filter.since.bind()),
+            (&until, filter.until.bind()),
+            ("seq < ?", filter.before.bind()),
         ];
         let (terms, mut values): (Vec<_>, Vec<_>) =
-            terms.into_iter().filter_map(|(term, value)| Some((term, value?))).unzip();
-        values.extend([filter.until.or(Some(u64::MAX)), Some(filter.limit.into())].into_iter().filter_map(number));
-        let rest = format!("{source} WHERE {} ORDER BY seq DESC LIMIT ?", terms.join(" AND "));
-        self.select(&rest, rusqlite::params_from_iter(values))
+            terms.into_iter().filter(|(_, value)| !matches!(value, Value::Null)).unzip();
+        values.push(filter.limit.bind());
+        self.select(
+            &format!("{source} WHERE {} ORDER BY seq DESC LIMIT ?", [&terms[..], &["1 = 1"]].concat().join(" AND ")),
+            &values,
+        )
     }
 
-    fn select(&self, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Operation>> {
-        let db = self.connection();
-        let mut query = db.prepare_cached(&format!("SELECT seq, at, actor, run, body FROM {rest}"))?;
-        let rows = query.query_and_then(parameters, |row| {
-            let (seq, at, actor, run, body): (i64, i64, _, _, String) = row.try_into()?;
-            Ok(Operation { seq: seq as u64, at: at as u64, actor, run, event: serde_json::from_str(&body)? })
-        })?;
-        rows.collect()
+    fn select(&self, rest: &str, values: &[Value<'_>]) -> Result<Vec<Operation>> {
+        let operation = |(seq, at, actor, run, body): (_, _, _, _, String)| {
+            Ok(Operation { seq, at, actor, run, event: serde_json::from_str(&body)? })
+        };
+        self.connection()
+            .all(&format!("SELECT seq, at, actor, run, body FROM {rest}"), values)?
+            .into_iter()
+            .map(operation)
+            .collect()
     }
 
     /// Checks the log up to its signed head. Also gives the sessions in `scope` that it says were opened, each with its
     /// number of checkpoints.
     pub fn audit_operations(&self, keys: &Keyring, scope: Scope<'_>) -> Result<(Findings, BTreeMap<String, u64>)> {
         let (db, mut findings, mut sessions) = (self.connection(), Findings::default(), BTreeMap::new());
-        let find = |condition: &str, id: &str| {
-            db.query_row(&format!("SELECT seq FROM operations WHERE {condition} LIMIT 1"), [id], |row| row.get(0))
-                .optional()
-        };
-        let first: Option<i64> = match scope {
+        let find = |rest: &str, id: &str| db.one(&format!("SELECT seq FROM operations {rest} LIMIT 1"), values![id]);
+        let first: Option<u64> = match scope {
             Scope::All => Some(1),
-            Scope::Run(id) => find("run = ? AND +verb = 'created'", id)?,
-            Scope::Session(id) => find("verb = 'session' AND body ->> 'id' = ?", id)?,
+            Scope::Run(id) => find("INDEXED BY operations_by_run WHERE run = ? AND verb = 'created'", id)?,
+            Scope::Session(id) => find("WHERE verb = 'session' AND body ->> 'id' = ?", id)?,
         };
         if first.is_none() {
             findings.fault(FaultKind::Removed, CHAIN, None, "the operation that it began with is gone");
         }
         let before = first.unwrap_or(1).max(1) - 1;
-        let stored_link =
-            db.query_row("SELECT hash FROM operations WHERE seq = ?", [before], |row| row.get(0).map(Link));
-        let (mut link, mut reached) =
-            (stored_link.ok().filter(|_| before > 0).unwrap_or(Link::genesis(CHAIN)), before as u64);
-        let mut query =
-            db.prepare("SELECT seq, at, actor, run, body, hash FROM operations WHERE seq > ? ORDER BY seq")?;
-        let mut rows = query.query([if before > 0 { before } else { i64::MIN }])?;
-        while let Some(row) = rows.next()? {
-            let text = |column: usize| row.get_ref_unwrap(column).as_str().ok();
-            let (seq, body) = (row.get::<_, i64>(0)?.max(1) as u64, text(4).unwrap_or_default());
-            let hash = Link(row.get(5).unwrap_or_default());
+        let stored_link = db.one("SELECT hash FROM operations WHERE seq = ?", values![before])?.map(Link);
+        let (mut link, mut reached) = (stored_link.filter(|_| before > 0).unwrap_or(Link::genesis(CHAIN)), before);
+        let query = "SELECT seq, at, actor, run, body, hash FROM operations WHERE seq > ? ORDER BY seq";
+        let after = Value::Number(if before > 0 { before as i64 } else { i64::MIN });
+        db.each(query, &[after], |(seq, at, actor, run, body, hash): (u64, _, String, Option<String>, String, _)| {
+            let (seq, run, body, hash) = (seq.max(1), run.as_deref(), &*body, Link(hash));
             if seq > reached + 1 {
                 findings.fault(FaultKind::Removed, CHAIN, Some(reached..seq - 1), "deleted");
-            } else if link_after(link, row.get(1)?, text(2).unwrap_or_default(), text(3), body.as_bytes()) != hash {
+            } else if link_after(link, at, &actor, run, body.as_bytes()) != hash {
                 findings.fault(FaultKind::Edited, CHAIN, Some(seq - 1..seq), "edited or moved");
             }
             let is_wanted = |id: &str| match scope {
                 Scope::All => true,
-                Scope::Run(run) => text(3) == Some(run),
+                Scope::Run(wanted) => run == Some(wanted),
                 Scope::Session(session) => id == session,
             };
             let is_about_a_session =
@@ -257,9 +251,10 @@ impl Store {
                 _ => {}
             }
             (link, reached, findings.events) = (hash, seq, findings.events + 1);
-        }
+            Ok(())
+        })?;
         match sealed(&db, keys)? {
-            None if reached == 0 && db.query_row("SELECT 1 FROM sessions LIMIT 1", [], |_| Ok(())).is_err() => {}
+            None if reached == 0 && db.number("SELECT max(number) FROM sessions", &[])? == 0 => {}
             None => findings.fault(FaultKind::Removed, CHAIN, None, "its signed head is gone"),
             Some(Err(error)) => findings.fault(FaultKind::Edited, CHAIN, None, format!("its signed head: {error}")),
             Some(Ok(log)) if log.operations > reached => {
@@ -270,7 +265,7 @@ impl Store {
             }
             Some(Ok(log)) if log.head != link && findings.faults.is_empty() => {
                 let detail = "rewritten: the hashes agree with each other, and not with the signed head";
-                findings.fault(FaultKind::Edited, CHAIN, Some(before as u64..reached), detail);
+                findings.fault(FaultKind::Edited, CHAIN, Some(before..reached), detail);
             }
             Some(Ok(_)) => findings.signed_heads += 1,
         }

@@ -4,8 +4,8 @@ use ostler_core::Millis;
 use ostler_core::hosting::{Happening, Record};
 use ostler_core::supervisor::Event;
 use ostler_record::{Envelope, Predicate};
-use rusqlite::{Connection, OptionalExtension, params};
 
+use crate::sql::{Bind, Db, FromRow, values};
 use crate::{Error, Result, Store, Writing, operations};
 
 /// Which records of a kind to list. The default is all of them, oldest first.
@@ -34,13 +34,7 @@ impl Select {
         self
     }
 
-    fn run<T: rusqlite::types::FromSql>(
-        &self,
-        db: &Connection,
-        kind: &str,
-        column: &str,
-        rest: &str,
-    ) -> Result<Vec<T>> {
+    fn run<T: FromRow>(&self, db: &Db, kind: &str, column: &str, rest: &str) -> Result<Vec<T>> {
         // The index is named, since SQLite keeps no statistics to choose by.
         let index = if self.parent.is_some() { "records_in_order" } else { "records_by_tag" };
         let mut query = format!("SELECT {column} FROM records INDEXED BY {index} WHERE kind = ?");
@@ -50,25 +44,26 @@ impl Select {
         );
         query.extend(self.fields.iter().map(|(path, _)| format!(" AND state ->> '$.{path}' = ?")));
         let values = self.parent.iter().chain(&self.tags).chain(self.fields.iter().map(|(_, value)| value));
-        let values = rusqlite::params_from_iter([kind].into_iter().chain(values.map(String::as_str)));
-        Ok(db.prepare_cached(&(query + rest))?.query_map(values, |row| row.get(0))?.collect::<rusqlite::Result<_>>()?)
+        db.all(&(query + rest), &Vec::from_iter([kind.bind()].into_iter().chain(values.map(String::bind))))
     }
 }
 
-fn get<R: Record>(db: &Connection, parent: &str, key: &str) -> Result<Option<R>> {
-    let mut query = db.prepare_cached("SELECT state FROM records WHERE kind = ? AND parent = ? AND key = ?")?;
-    let state: Option<String> = query.query_row([R::KIND, parent, key], |row| row.get(0)).optional()?;
+fn get<R: Record>(db: &Db, parent: &str, key: &str) -> Result<Option<R>> {
+    let state: Option<String> = db.one(
+        "SELECT state FROM records WHERE kind = ? AND parent = ? AND key = ?",
+        values![R::KIND, parent, key.to_ascii_lowercase()],
+    )?;
     Ok(state.map(|state| serde_json::from_str(&state)).transpose()?)
 }
 
-fn list<R: Record>(db: &Connection, select: &Select) -> Result<Vec<R>> {
-    let (order, limit) = (if select.newest_first { "DESC" } else { "" }, select.limit.map_or(-1, i64::from));
+fn list<R: Record>(db: &Db, select: &Select) -> Result<Vec<R>> {
+    let (order, limit) = (if select.newest_first { "DESC" } else { "" }, select.limit.map_or(i64::MAX, i64::from));
     let rest = format!(" ORDER BY number {order} LIMIT {limit} OFFSET {}", select.offset);
     crate::runs::parse(select.run(db, R::KIND, "state", &rest)?)
 }
 
-fn count<R: Record>(db: &Connection, select: &Select) -> Result<u64> {
-    Ok(select.run::<i64>(db, R::KIND, "count(*)", "")?[0] as u64)
+fn count<R: Record>(db: &Db, select: &Select) -> Result<u64> {
+    Ok(select.run(db, R::KIND, "count(*)", "")?[0])
 }
 
 impl Store {
@@ -86,12 +81,9 @@ impl Store {
 
     /// For more than fit in memory.
     pub fn each_record<R: Record>(&self, parent: &str, mut visit: impl FnMut(R)) -> Result<()> {
-        let db = self.connection();
-        let mut query = db.prepare("SELECT state FROM records WHERE kind = ? AND parent = ?")?;
-        for state in query.query_map([R::KIND, parent], |row| row.get::<_, String>(0))? {
-            visit(serde_json::from_str(&state?)?);
-        }
-        Ok(())
+        let query = "SELECT state FROM records WHERE kind = ? AND parent = ?";
+        self.connection()
+            .each(query, values![R::KIND, parent], |state: String| Ok(serde_json::from_str(&state).map(&mut visit)?))
     }
 
     pub fn amend<T, E: From<Error>>(
@@ -116,27 +108,25 @@ impl Amendment<'_> {
     }
 
     pub fn put<R: Record>(&self, record: &R) -> Result<()> {
-        let upsert = "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?)
+        let upsert = "INSERT INTO records VALUES ((SELECT coalesce(max(number), 0) + 1 FROM records), ?, ?, ?, ?, ?)
                       ON CONFLICT (kind, parent, key) DO UPDATE SET tag = excluded.tag, state = excluded.state";
         let (parent, key) = record.place();
-        self.0.prepare_cached(upsert)?.execute(params![
-            R::KIND,
-            parent,
-            key,
-            record.tag(),
-            serde_json::to_string(record)?
-        ])?;
-        Ok(())
+        self.0
+            .run(
+                upsert,
+                values![R::KIND, parent, key.to_ascii_lowercase(), record.tag(), serde_json::to_string(record)?],
+            )
+            .map(drop)
     }
 
     pub fn remove<R: Record>(&self, record: &R) -> Result<()> {
         let (parent, key) = record.place();
-        self.0.prepare_cached("DELETE FROM records WHERE kind = ? AND parent = ? AND key = ?")?.execute([
-            R::KIND,
-            &parent,
-            &key,
-        ])?;
-        Ok(())
+        self.0
+            .run(
+                "DELETE FROM records WHERE kind = ? AND parent = ? AND key = ?",
+                values![R::KIND, parent, key.to_ascii_lowercase()],
+            )
+            .map(drop)
     }
 
     pub fn log(&self, actor: &str, at: Millis, happening: Happening) -> Result<()> {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use ostler_core::{Millis, supervisor};
 use ostler_record::audit::{Audit, Findings, SEGMENTS_AT_ONCE, Stored};
 use ostler_record::{Event, Kind, Link, Payloads, SEGMENT_BYTES, Segment};
-use rusqlite::{Connection, params};
 
 use crate::sessions::Open;
+use crate::sql::{Db, Value, values};
 use crate::{Result, Store, Writing};
 
 /// What a segment of the tail counts as at least, which bounds their number.
@@ -27,8 +27,7 @@ impl Open {
             return Ok(());
         }
         for commit in commits {
-            db.prepare_cached("INSERT OR IGNORE INTO session_commits VALUES (?, ?)")?
-                .execute(params![commit, self.row])?;
+            db.run("INSERT INTO session_commits VALUES (?, ?) ON CONFLICT DO NOTHING", values![commit, self.row])?;
         }
         let loose = Some(segment.unpacked_bytes()).filter(|bytes| *bytes < SEGMENT_BYTES as u64 / 2);
         if loose.is_none() {
@@ -37,26 +36,25 @@ impl Open {
         let stored =
             Stored { first, next: self.session.events, head: self.session.head, marks, segment: segment.clone() };
         self.insert(db, &stored, self.session.updated_at, loose.map_or(0, |bytes| bytes.max(ROW_BYTES)))?;
-        let tail = "SELECT coalesce(sum(loose), 0) FROM segments WHERE session = ? AND loose";
-        let tail_bytes: i64 = db.prepare_cached(tail)?.query_row([self.row], |row| row.get(0))?;
-        if tail_bytes >= SEGMENT_BYTES as i64 { self.merge_tail(db) } else { Ok(()) }
+        let tail = "SELECT CAST(sum(loose) AS INTEGER) FROM segments WHERE session = ? AND loose > 0";
+        if db.number(tail, values![self.row])? >= SEGMENT_BYTES as u64 { self.merge_tail(db) } else { Ok(()) }
     }
 
     fn insert(&self, db: &Writing<'_>, stored: &Stored, at: Millis, loose: u64) -> Result<()> {
         let Stored { first, next, head, marks, segment } = stored;
         let (Payloads::Kept(payloads) | Payloads::Digests(payloads)) = &segment.payloads;
-        let [first, next, at, loose] = [*first, *next, at, loose].map(|number| number as i64);
-        let values =
-            params![self.row, first, next, at, loose, segment.is_aged(), head.0, marks, segment.headers, payloads];
-        Ok(db
-            .prepare_cached("REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?
-            .execute(values)
-            .map(drop)?)
+        let upsert = "INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (session, next) DO UPDATE SET
+            stored_at = excluded.stored_at, loose = excluded.loose, aged = excluded.aged, headers = excluded.headers, payloads = excluded.payloads";
+        db.run(
+            upsert,
+            values![self.row, first, next, at, loose, segment.is_aged(), head.0, marks, segment.headers, payloads],
+        )
+        .map(drop)
     }
 
     /// Links and marks are carried over as they are stored, so that an edit stays as plain as it was.
     pub fn merge_tail(&self, db: &Writing<'_>) -> Result<()> {
-        let tail = select(db, "session = ? AND loose ORDER BY first", [self.row])?;
+        let tail = select(db, "session = ? AND loose > 0 ORDER BY first", values![self.row])?;
         let events: std::result::Result<Vec<_>, _> = tail.iter().map(|stored| stored.segment.unpack()).collect();
         let is_whole = tail.windows(2).all(|pair| pair[0].next == pair[1].first)
             && !tail.iter().any(|stored| stored.segment.is_aged());
@@ -69,36 +67,28 @@ impl Open {
                 marks,
                 segment: Segment::pack(&events.concat()),
             };
-            db.prepare_cached("DELETE FROM segments WHERE session = ? AND loose")?.execute([self.row])?;
+            db.run("DELETE FROM segments WHERE session = ? AND loose > 0", values![self.row])?;
             return self.insert(db, &merged, self.session.updated_at, 0);
         }
-        Ok(db
-            .prepare_cached("UPDATE segments SET loose = 0 WHERE session = ? AND loose")?
-            .execute([self.row])
-            .map(drop)?)
+        db.run("UPDATE segments SET loose = 0 WHERE session = ? AND loose > 0", values![self.row]).map(drop)
     }
 }
 
-fn select(db: &Connection, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Stored>> {
-    let mut query = db.prepare_cached(&format!(
-        "SELECT first, next, head, marks, headers, aged, payloads FROM segments WHERE {rest}"
-    ))?;
-    let rows = query.query_map(parameters, |row| {
-        let payloads = if row.get(5)? { Payloads::Digests(row.get(6)?) } else { Payloads::Kept(row.get(6)?) };
-        let [first, next] = [row.get::<_, i64>(0)?, row.get(1)?].map(|number| number.max(0) as u64);
-        let head = Link(row.get(2).unwrap_or_default());
-        Ok(Stored { first, next, head, marks: row.get(3)?, segment: Segment { headers: row.get(4)?, payloads } })
-    })?;
-    Ok(rows.collect::<rusqlite::Result<_>>()?)
+fn select(db: &Db, rest: &str, values: &[Value<'_>]) -> Result<Vec<Stored>> {
+    let stored = |(first, next, head, marks, headers, is_aged, payloads)| {
+        let payloads = if is_aged { Payloads::Digests(payloads) } else { Payloads::Kept(payloads) };
+        Stored { first, next, head: Link(head), marks, segment: Segment { headers, payloads } }
+    };
+    let query = format!("SELECT first, next, head, marks, headers, aged, payloads FROM segments WHERE {rest}");
+    Ok(db.all(&query, values)?.into_iter().map(stored).collect())
 }
 
 const OF_SESSION: &str = "session = (SELECT number FROM sessions WHERE id = ?)";
 
 impl Store {
     fn segments(&self, id: &str, events: Range<u64>, limit: usize) -> Result<Vec<Stored>> {
-        let [start, end] = [events.start, events.end].map(|number| number.min(i64::MAX as u64) as i64);
         let rest = format!("{OF_SESSION} AND next > ? AND first < ? ORDER BY next LIMIT ?");
-        select(&self.connection(), &rest, params![id, start, end, limit as i64])
+        select(&self.connection(), &rest, values![id, events.start, events.end, limit as u64])
     }
 
     /// One segment's worth of events from number `from` on, counted from 0, with the number of the first of them.
@@ -112,7 +102,7 @@ impl Store {
     pub fn audit_events(&self, id: &str, mut audit: Audit, to_the_end: bool) -> Result<Findings> {
         let Range { mut start, end } = audit.range();
         let earlier = format!("{OF_SESSION} AND next <= ? ORDER BY next DESC LIMIT 1");
-        let before = select(&self.connection(), &earlier, params![id, start as i64])?.pop().map(|stored| stored.head);
+        let before = select(&self.connection(), &earlier, values![id, start])?.pop().map(|stored| stored.head);
         loop {
             let segments = self.segments(id, start..if to_the_end { u64::MAX } else { end }, SEGMENTS_AT_ONCE)?;
             let Some(last) = segments.last() else { return Ok(audit.finish()) };
@@ -125,10 +115,10 @@ impl Store {
     /// repository, it takes the sessions that are of none.
     pub fn age_out(&self, hosted: Option<&str>, cutoff: Millis, at: Millis) -> Result<u64> {
         let due =
-            "SELECT id FROM sessions WHERE number IN (SELECT session FROM segments WHERE NOT aged AND stored_at < ?1)
+            "SELECT id FROM sessions WHERE number IN (SELECT session FROM segments WHERE aged = 0 AND stored_at < ?1)
                    AND (repo = ?2 OR ?2 IS NULL AND coalesce(repo, '') NOT LIKE 'hosted/%')";
         let mut count = 0;
-        for id in self.strings(due, params![cutoff as i64, hosted])? {
+        for id in self.strings(due, values![cutoff, hosted])? {
             // A few segments at a time, so that no run waits long for the store.
             while let swept @ 1.. = self.write(|db| age_some(db, &id, cutoff, at))? {
                 count += swept;
@@ -144,7 +134,7 @@ fn age_some(db: &Writing<'_>, id: &str, cutoff: Millis, at: Millis) -> Result<u6
     // Unlike `stored_at`, the start is signed.
     let (was_aged, cutoff) = (open.session.aged, if open.session.about.started_at < cutoff { cutoff } else { 0 });
     let rest = "session = ? AND next > ? AND stored_at < ? ORDER BY next LIMIT 32";
-    for stored in select(db, rest, [open.row, was_aged as i64, cutoff as i64])? {
+    for stored in select(db, rest, values![open.row, was_aged, cutoff])? {
         let Ok(segment) = stored.segment.aged() else { break };
         open.session.aged = stored.next;
         open.insert(db, &Stored { segment, ..stored }, at, 0)?;

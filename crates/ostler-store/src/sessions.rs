@@ -2,9 +2,9 @@
 
 use ostler_core::{Millis, name_of, supervisor};
 use ostler_record::{About, Batch, Boundary, Checkpoint, Envelope, Event, Segment, Session};
-use rusqlite::{OptionalExtension, params};
 
-use crate::{Error, Result, Store, Writing, operations};
+use crate::sql::values;
+use crate::{Error, Result, Store, Writing, key, operations};
 
 /// Which sessions to list.
 #[derive(Debug, Clone, Copy)]
@@ -22,7 +22,7 @@ pub enum Sessions<'a> {
 
 /// A session that is being written.
 pub(crate) struct Open {
-    pub row: i64,
+    pub row: u64,
     pub session: Session,
 }
 
@@ -41,7 +41,7 @@ impl Store {
     pub fn append(&self, id: &str, events: &[Event], boundary: Option<Boundary>, at: Millis) -> Result<()> {
         let segment = (!events.is_empty()).then(|| Segment::pack(events));
         self.write(|db| {
-            let mut open = Open::load(db, id)?.ok_or(rusqlite::Error::QueryReturnedNoRows)?;
+            let mut open = Open::load(db, id)?.ok_or_else(|| Error::Database(format!("there is no session {id}")))?;
             open.extend(db, segment.as_ref(), boundary.or(Boundary::within(events)), at)?;
             open.save(db).map(drop)
         })
@@ -103,7 +103,7 @@ impl Store {
     pub fn sessions(&self, which: Sessions<'_>, limit: u32) -> Result<Vec<String>> {
         let (condition, value) = match which {
             Sessions::All => ("?1 = ''", ""),
-            Sessions::ActiveIn(run) => ("active AND run = ?1", run),
+            Sessions::ActiveIn(run) => ("active = 1 AND run = ?1", run),
             Sessions::OfRun(run) => ("run = ?1", run),
             Sessions::InRepo(repo) => ("repo = ?1", repo),
             Sessions::WithIntent(intent) => ("intent = ?1", intent),
@@ -116,7 +116,7 @@ impl Store {
         };
         self.strings(
             &format!("SELECT id FROM sessions WHERE {condition} ORDER BY number DESC LIMIT ?2"),
-            params![value, limit],
+            values![key(value), limit],
         )
     }
 
@@ -127,38 +127,42 @@ impl Store {
     }
 
     pub fn seal(&self, id: &str) -> Result<Option<String>> {
-        Ok(self.strings("SELECT seal FROM sessions WHERE id = ?", [id])?.pop())
+        Ok(self.strings("SELECT seal FROM sessions WHERE id = ?", values![id])?.pop())
     }
 
     /// Their envelopes, oldest first.
     pub fn checkpoints(&self, id: &str) -> Result<Vec<String>> {
-        self.strings("SELECT envelope FROM checkpoints WHERE session = (SELECT number FROM sessions WHERE id = ?) ORDER BY number", [id])
+        self.strings("SELECT envelope FROM checkpoints WHERE session = (SELECT number FROM sessions WHERE id = ?) ORDER BY number", values![id])
     }
 
     pub fn commits_of(&self, id: &str) -> Result<Vec<String>> {
         self.strings(
             "SELECT commit_id FROM session_commits WHERE session = (SELECT number FROM sessions WHERE id = ?)",
-            [id],
+            values![id],
         )
     }
 }
 
 impl Open {
     fn create(db: &Writing<'_>, about: About) -> Result<Self> {
-        let values = params![about.id, about.run, about.repo, about.intent, about.conversation, about.resumes];
-        db.prepare_cached("INSERT INTO sessions VALUES (NULL, ?, ?, ?, ?, ?, ?, 1, '')")?.execute(values)?;
+        let row = db.number("SELECT max(number) FROM sessions", &[])? + 1;
+        let [repo, intent, conversation] =
+            [&about.repo, &about.intent, &about.conversation].map(|text| text.as_deref().map(key));
+        db.run(
+            "INSERT INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, 1, '')",
+            values![row, about.id, about.run, repo, intent, conversation, about.resumes],
+        )?;
         let opened = supervisor::Event::Session {
             id: about.id.clone(),
             stage: about.stage.clone().unwrap_or(about.agent.clone()),
         };
-        let open = Self { row: db.last_insert_rowid(), session: Session::new(about) };
+        let open = Self { row, session: Session::new(about) };
         open.log(db, opened)?;
         Ok(open)
     }
 
     pub fn load(db: &Writing<'_>, id: &str) -> Result<Option<Self>> {
-        let mut query = db.prepare_cached("SELECT number, seal FROM sessions WHERE id = ?")?;
-        let found: Option<(i64, String)> = query.query_row([id], |row| row.try_into()).optional()?;
+        let found: Option<(u64, String)> = db.one("SELECT number, seal FROM sessions WHERE id = ?", values![id])?;
         let Some((row, seal)) = found else { return Ok(None) };
         let unreadable = |error| Error::Seal(id.into(), error);
         let seal = Envelope::parse(seal).map_err(unreadable)?;
@@ -186,11 +190,10 @@ impl Open {
         self.session.checkpoints += 1;
         let Session { about, checkpoints: number, events, head, .. } = self.session.clone();
         let checkpoint = Checkpoint { session: about.id.clone(), number, boundary, at, events, head };
-        db.prepare_cached("INSERT INTO checkpoints VALUES (?, ?, ?)")?.execute(params![
-            self.row,
-            number as i64,
-            db.keys.signing.sign(&checkpoint).to_json()
-        ])?;
+        db.run(
+            "INSERT INTO checkpoints VALUES (?, ?, ?)",
+            values![self.row, number, db.keys.signing.sign(&checkpoint).to_json()],
+        )?;
         self.log(db, supervisor::Event::Checkpoint { session: about.id, boundary: name_of(boundary), events })
     }
 
@@ -201,8 +204,11 @@ impl Open {
     }
 
     pub fn save(self, db: &Writing<'_>) -> Result<String> {
-        let values = params![self.session.stopped.is_none(), db.keys.signing.sign(&self.session).to_json(), self.row];
-        db.prepare_cached("UPDATE sessions SET active = ?, seal = ? WHERE number = ?")?.execute(values)?;
+        let seal = db.keys.signing.sign(&self.session).to_json();
+        db.run(
+            "UPDATE sessions SET active = ?, seal = ? WHERE number = ?",
+            values![self.session.stopped.is_none(), seal, self.row],
+        )?;
         Ok(self.session.about.id)
     }
 }

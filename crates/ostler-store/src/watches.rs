@@ -4,8 +4,8 @@ use ostler_core::Millis;
 use ostler_core::attention::{Level, Watch};
 use ostler_core::supervisor::Event;
 use ostler_core::text::first_line;
-use rusqlite::{OptionalExtension, params};
 
+use crate::sql::values;
 use crate::{Result, Store, Writing, operations};
 
 /// The log is kept for good, and alerts leave the machine.
@@ -25,8 +25,7 @@ pub enum Watches<'a> {
 
 /// Logs what is worth an alert, and each turn in an outside session.
 pub(crate) fn change(db: &Writing<'_>, id: &str, at: Millis, change: impl FnOnce(&mut Watch)) -> Result<Watch> {
-    let stored: Option<String> =
-        db.prepare_cached("SELECT state FROM watches WHERE id = ?")?.query_row([id], |row| row.get(0)).optional()?;
+    let stored: Option<String> = db.one("SELECT state FROM watches WHERE id = ?", values![id])?;
     let before: Watch =
         stored.map_or_else(|| Ok(Watch { id: id.into(), ..Watch::default() }), |state| serde_json::from_str(&state))?;
     let mut watch = before.clone();
@@ -39,15 +38,13 @@ pub(crate) fn change(db: &Writing<'_>, id: &str, at: Millis, change: impl FnOnce
         Some(level) => level as u8,
         None => u8::from(watch.state == ostler_core::attention::State::Working || level == Some(Level::Warning)),
     };
-    let values = params![
-        id,
-        rank,
-        at as i64,
-        watch.process.is_some() || !watch.asks.is_empty(),
-        watch.reason,
-        serde_json::to_string(&watch)?
-    ];
-    db.prepare_cached("REPLACE INTO watches VALUES (?, ?, ?, ?, ?, ?)")?.execute(values)?;
+    let upsert = "INSERT INTO watches VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+        ON CONFLICT (id) DO UPDATE SET rank = ?2, changed_at = ?3, is_live = ?4, reason = ?5, state = ?6";
+    let is_live = watch.process.is_some() || !watch.asks.is_empty();
+    db.run(
+        upsert,
+        values![id, u32::from(rank), at, is_live, crate::key(&watch.reason), serde_json::to_string(&watch)?],
+    )?;
     let is_alert = watch.alerts > before.alerts;
     if is_alert || watch.run.is_none() && watch.state != before.state {
         let (state, reason, title) =
@@ -71,25 +68,21 @@ impl Store {
             Watches::One(id) => ("id = ?1", id),
             Watches::Board => ("?1 = '' ORDER BY rank DESC, changed_at DESC", ""),
             Watches::NeedingAPerson => ("?1 = '' AND rank > 1 ORDER BY rank DESC, changed_at DESC", ""),
-            Watches::Live => ("?1 = '' AND is_live", ""),
+            Watches::Live => ("?1 = '' AND is_live = 1", ""),
             Watches::WithReason(reason) => ("reason = ?1 ORDER BY changed_at DESC", reason),
         };
         let states =
-            self.strings(&format!("SELECT state FROM watches WHERE {rest} LIMIT ?2"), params![value, limit])?;
+            self.strings(&format!("SELECT state FROM watches WHERE {rest} LIMIT ?2"), values![value, limit])?;
         states.iter().map(|state| Ok(serde_json::from_str(state)?)).collect()
     }
 
     /// The last operation that has gone to a receiver of alerts.
     pub fn cursor(&self, receiver: &str) -> Result<Option<u64>> {
-        let found = self
-            .connection()
-            .query_row("SELECT seq FROM cursors WHERE receiver = ?", [receiver], |row| row.get::<_, i64>(0));
-        Ok(found.optional()?.map(|seq| seq as u64))
+        self.connection().one("SELECT seq FROM cursors WHERE receiver = ?", values![receiver])
     }
 
     pub fn set_cursor(&self, receiver: &str, seq: u64) -> Result<()> {
-        self.write(|db| {
-            Ok(db.execute("REPLACE INTO cursors VALUES (?, ?)", params![receiver, seq as i64]).map(drop)?)
-        })
+        let upsert = "INSERT INTO cursors VALUES (?1, ?2) ON CONFLICT (receiver) DO UPDATE SET seq = ?2";
+        self.write(|db| db.run(upsert, values![receiver, seq]).map(drop))
     }
 }

@@ -123,7 +123,7 @@ impl Verifier {
             let is_included = included.contains(Path::new(file)).then_some("a file that .worktreeinclude brought in");
             is_included.or(self.redactor.holds_literal(line).then_some("one of your own secrets"))
         };
-        self.mirror.history_patch(&project.commit, head, |line| scan.read(line, also)).await?;
+        self.mirror.history_patch(&project.commit, head, |line, goes_on| scan.read(line, goes_on, also)).await?;
         let finding = |Leak { commit, file, line, kind }| {
             let detail = format!(
                 "commit {commit} adds {kind} at line {line}; remove it from that commit, not only from the last one"

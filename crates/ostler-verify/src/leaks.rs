@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use ostler_core::text::short_sha;
-use ostler_record::find_secret;
+use ostler_record::{find_secret, secrets_in};
 
 use crate::pattern;
 
@@ -28,13 +28,19 @@ pub struct LeakScan {
     line: u64,
     /// How many marks start each line of the hunk. A merge has one for each parent.
     marks: Option<usize>,
+    /// The line that was last read is one that the commit adds.
+    is_added: bool,
     /// The commit's lines that held a secret already.
     removed: BTreeSet<String>,
 }
 
 impl LeakScan {
     /// `also` knows secrets that have no shape, from a file's name and a line that it gains.
-    pub fn read(&mut self, line: &str, also: impl Fn(&str, &str) -> Option<&'static str>) {
+    pub fn read(&mut self, line: &str, goes_on: bool, also: impl Fn(&str, &str) -> Option<&'static str>) {
+        if goes_on {
+            return self.look_at(line, also);
+        }
+        self.is_added = false;
         let text = match (line.as_bytes().first(), self.marks) {
             (Some(b'c'), _) if let Some(id) = line.strip_prefix("commit ") => {
                 *self =
@@ -68,10 +74,21 @@ impl LeakScan {
             }
             _ => return,
         };
-        self.line += 1;
-        let shaped = find_secret(text).filter(|_| !self.removed.contains(text.trim()));
-        let kind = shaped.or_else(|| also(self.file.as_deref().unwrap_or_default(), text));
-        if let Some(kind) = kind.filter(|_| !pattern!("EXAMPLE|(?i:x{12})|0{16}").is_match(text))
+        (self.line, self.is_added) = (self.line + 1, true);
+        self.look_at(text, also);
+    }
+
+    fn look_at(&mut self, text: &str, also: impl Fn(&str, &str) -> Option<&'static str>) {
+        let is_made_up = |secret: &str| pattern!("EXAMPLE|(?i:x{12})|0{16}").is_match(secret);
+        let shaped = || {
+            secrets_in(text)
+                .find(|(_, secret)| !is_made_up(secret))
+                .map(|(kind, _)| kind)
+                .filter(|_| !self.removed.contains(text.trim()))
+        };
+        let known = || also(self.file.as_deref().unwrap_or_default(), text).filter(|_| !is_made_up(text));
+        if self.is_added
+            && let Some(kind) = shaped().or_else(known)
             && self.found.len() < LEAKS_MAX
             && self.found.iter().all(|known| known.file != self.file)
         {
@@ -91,7 +108,7 @@ mod tests {
              commit abcdef1234\n    Merge\n\ndiff --cc z\n--- a/z\n+++ b/z\n@@@ -1,1 -1,1 +3,2 @@@\n- gone\n +{token}\n++{token}"
         );
         let mut scan = super::LeakScan::default();
-        log.lines().for_each(|line| scan.read(line, |_, _| None));
+        log.lines().for_each(|line| scan.read(line, false, |_, _| None));
         let places =
             Vec::from_iter(scan.found.iter().map(|leak| (&*leak.commit, leak.file.as_deref().unwrap(), leak.line)));
         assert_eq!(places, [("12345678", "x y", 8), ("abcdef12", "z", 4)]);

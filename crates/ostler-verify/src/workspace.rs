@@ -194,7 +194,8 @@ impl Verifier {
         for (path, entry) in project.submodules() {
             match self.mirror.submodule_files(&self.repo, &self.repo.worktree.join(path), &entry.id).await {
                 Ok(files) => found.push((path.clone(), files)),
-                Err(_) if self.is_left_out(path).await? => {}
+                // A server has no checkout to take one from.
+                Err(_) if self.repo.is_hosted || self.is_left_out(path).await? => {}
                 Err(_) => return Err(Error::Submodule(path.clone())),
             }
         }

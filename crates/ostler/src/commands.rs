@@ -81,7 +81,7 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Daemon(Daemon::Start) => session.daemon_status(true).await,
         Command::Daemon(Daemon::Status) => session.daemon_status(false).await,
         Command::Daemon(Daemon::Stop) => session.daemon_stop().await,
-        Command::Daemon(Daemon::Run) => daemon::run(&places, None).await.map(|()| Exit::Done),
+        Command::Daemon(Daemon::Run) => daemon::run(&places).await.map(|()| Exit::Done),
     }
 }
 

@@ -49,12 +49,16 @@ pub fn spawn(places: &Places) -> Result<Child> {
     Ok(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).spawn()?)
 }
 
-pub async fn run(places: &Places, serving: Option<(Serving, Output)>) -> Result<()> {
-    let taken = || {
-        Problem::refused(format!("a daemon already runs on {}", places.home.display()))
-            .hint("`ostler daemon stop` stops it.")
-    };
-    let _lock = try_lock(places)?.ok_or_else(taken)?;
+pub fn taken(places: &Places) -> Problem {
+    Problem::refused(format!("a daemon already runs on {}", places.home.display()))
+        .hint("`ostler daemon stop` stops it.")
+}
+
+pub async fn run(places: &Places) -> Result<()> {
+    be(places, try_lock(places)?.ok_or_else(|| taken(places))?, None).await
+}
+
+pub async fn be(places: &Places, _lock: File, serving: Option<(Serving, Output)>) -> Result<()> {
     // This fails for a process that a shell started itself, and such a one is meant to stay in the foreground.
     let _ = serving.is_none().then(rustix::process::setsid);
     let files = getrlimit(Resource::Nofile);

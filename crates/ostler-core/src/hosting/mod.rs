@@ -7,7 +7,7 @@ mod thread;
 
 pub use access::{Org, Person, Quota, Role, Scope, Seat, Token, Usage, is_handle};
 pub use address::is_public;
-pub use pull::{Heard, Merging, PullPlace, VERDICT_NAME};
+pub use pull::{Heard, Merging, PullPlace, VERDICT_NAME, is_verdict};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use thread::{Closing, Merged, Offer, Remark, Report, ReportState, Review, Thread};

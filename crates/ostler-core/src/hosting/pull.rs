@@ -13,6 +13,11 @@ use crate::{name_of, text};
 /// The name of the server's own result for a commit. No one else can report under it.
 pub const VERDICT_NAME: &str = "ostler";
 
+/// The verdict against another branch than the default has that branch after a slash.
+pub fn is_verdict(name: &str) -> bool {
+    name.split('/').next().is_some_and(|first| first.eq_ignore_ascii_case(VERDICT_NAME))
+}
+
 /// The pull request that a server's run is for.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PullPlace {

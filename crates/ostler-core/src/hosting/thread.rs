@@ -17,6 +17,7 @@ pub struct Thread {
     pub updated_at: Millis,
     pub closed: Option<Closing>,
     pub remarks: u64,
+    pub remark_bytes: u64,
     /// Set for a pull request.
     pub offer: Option<Offer>,
 }
@@ -39,6 +40,10 @@ pub struct Offer {
     pub run: Option<String>,
     /// How many runs it has had.
     pub runs: u32,
+    /// The tip of the base when that run began.
+    pub tried_on: String,
+    /// A digest of what else that run was made from.
+    pub basis: String,
     /// The users who pushed its commits.
     pub pushers: Vec<String>,
     pub merged: Option<Merged>,

@@ -109,18 +109,23 @@ impl Driver {
         if let Some(problem) = state.lost_touch.clone().filter(|_| !matches!(input, Input::Restarted { .. })) {
             return Err(problem);
         }
+        if state.lost_touch.is_some() {
+            // The write that seemed to fail may have been made.
+            state.run = self.engine.stored_run(&state.run.order.id)?;
+        }
         let (mut run, now, is_command) = (state.run.clone(), now(), matches!(input, Input::Command { .. }));
         let mut step = run.handle(now, input)?;
         let has_ended = run.phase.is_terminal() && !state.run.phase.is_terminal();
         let had_secrets = (is_command || has_ended) && self.redact_words(&mut run, &mut step)?;
         let moves_board = Standing::of(&run) != Standing::of(&state.run) || run.order.agent != state.run.order.agent;
+        run.revision += u64::from(run != state.run || !step.events.is_empty());
         let commit = || self.engine.store.commit(&run, &step, actor, now, moves_board);
         // Looking at the free space gives up the ballast, which may be room enough.
-        if (run != state.run || !step.events.is_empty())
+        if run.revision != state.run.revision
             && let Err(error) = commit().inspect_err(|_| drop(self.engine.ensure_space())).or_else(|_| commit())
         {
-            let problem = Problem::from(error);
-            if !is_command {
+            let (is_stale, problem) = (matches!(error, ostler_store::Error::Stale), Problem::from(error));
+            if !is_command || is_stale {
                 state.lost_touch = Some(problem.clone());
                 state.link.take().into_iter().for_each(|link| link.stop(None));
                 state.jobs.drain(..).for_each(|job| job.abort());

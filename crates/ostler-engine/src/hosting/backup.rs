@@ -6,11 +6,10 @@ use std::path::Path;
 
 use ostler_core::Millis;
 use ostler_core::hosting::Repo;
-use ostler_git::{History, Hosted, UserRepo};
+use ostler_git::{Hosted, UserRepo};
 use ostler_store::{Select, Store};
 use serde::{Deserialize, Serialize};
 
-use super::ChangeRecord;
 use crate::record::{Archive, Extent};
 use crate::space::children;
 use crate::{Problem, Result, now};
@@ -40,18 +39,21 @@ pub async fn back_up(home: &Path, config_file: &Path, into: &Path) -> Result<Bac
 }
 
 async fn copy(home: &Path, config_file: &Path, into: &Path) -> Result<Backup> {
-    let at = now();
-    Store::copy(home, into)?;
-    let archive = Archive::open(into)?;
-    let repos = archive.store.records::<Repo>(&Select::default())?;
+    let (at, still) = (now(), lock_refs(home, true).await?);
+    let (source, mut refs) = (Store::read(home)?, Vec::new());
+    let (repos, git) = (source.records::<Repo>(&Select::default())?, |home: &Path, repo: &Repo| {
+        Hosted(UserRepo::hosted(home.join(repo.git_dir())))
+    });
     for repo in &repos {
-        let copy = Hosted(UserRepo::hosted(into.join(repo.git_dir())));
-        Hosted(UserRepo::hosted(home.join(repo.git_dir()))).copy(&copy.0.git_dir).await?;
-        copy.set_default_branch(&repo.default_branch).await?;
-        if repo.upstream.is_none() {
-            wind_back(&archive.store, repo, &copy).await?;
-        }
+        refs.push(git(home, repo).refs().await?);
     }
+    drop(still);
+    source.copy_into(into)?;
+    for (repo, refs) in repos.iter().zip(refs) {
+        git(into, repo).create(&repo.default_branch).await?;
+        git(into, repo).copy_from(&git(home, repo), &refs).await?;
+    }
+    let archive = Archive::open(into)?;
     for file in children(&home.join("tls")) {
         fs::create_dir_all(into.join("tls"))?;
         fs::copy(&file, into.join("tls").join(file.file_name().unwrap_or_default()))?;
@@ -68,23 +70,17 @@ async fn copy(home: &Path, config_file: &Path, into: &Path) -> Result<Backup> {
     Ok(backup)
 }
 
-/// Leaves out what was pushed after the database was copied.
-async fn wind_back(store: &Store, repo: &Repo, copy: &Hosted) -> Result<()> {
-    let is_on_record =
-        |commit: &str| store.record::<ChangeRecord>(&repo.id, commit).map_or(true, |found| found.is_some());
-    for (branch, tip) in copy.branches().await?.into_iter().filter(|(_, tip)| !is_on_record(tip)) {
-        let reference = format!("refs/heads/{branch}");
-        match History::User(&copy.0)
-            .commits(&["--first-parent", &tip])
-            .await?
-            .iter()
-            .find(|commit| is_on_record(&commit.id))
-        {
-            Some(commit) => copy.set_ref(&reference, &commit.id).await?,
-            None => copy.delete_ref(&reference, &tip).await?,
-        }
+/// Whoever moves a branch shares this lock. A backup has it alone, while it notes the refs and its moment in the store.
+async fn lock_refs(home: &Path, is_alone: bool) -> Result<fs::File> {
+    let folder = fs::File::open(home)?;
+    let take = move || if is_alone { folder.lock() } else { folder.lock_shared() }.map(|()| folder);
+    Ok(tokio::task::spawn_blocking(take).await.map_err(Problem::internal)??)
+}
+
+impl crate::Engine {
+    pub(crate) async fn let_refs_move(&self) -> Result<fs::File> {
+        lock_refs(&self.home, false).await
     }
-    Ok(())
 }
 
 /// Checks a backup, and lays it ready. The next daemon to start puts it in place.
@@ -92,7 +88,7 @@ pub async fn stage_restore(from: &Path, home: &Path, config_file: &Path, replace
     let marker = fs::read(from.join(MARKER)).ok().and_then(|marker| serde_json::from_slice::<Backup>(&marker).ok());
     let backup = marker
         .ok_or_else(|| Problem::usage(format!("{} is not a whole backup: it has no {MARKER}", from.display())))?;
-    if Store::read(home)?.last_operation()? > 0 && !replaces {
+    if !replaces && Store::read(home)?.last_operation()? > 0 {
         let problem = Problem::refused(format!("{} has state of its own", home.display()));
         return Err(problem.hint("`--replace` sets that aside, in the folder `replaced` there."));
     }
@@ -120,7 +116,7 @@ pub fn finish_restore(home: &Path) -> Result<()> {
         false => Ok(()),
     };
     if staged.join("ostler.db").exists() {
-        ["ostler.db-wal", "ostler.db-shm", Repo::FOLDER].into_iter().try_for_each(set_aside)?;
+        ["ostler.db-wal", "ostler.db-shm", ostler_store::URL_FILE, Repo::FOLDER].into_iter().try_for_each(set_aside)?;
     }
     for name in ["ostler.db", "signing-key.pem", "public-keys.pem", Repo::FOLDER, "tls"]
         .into_iter()

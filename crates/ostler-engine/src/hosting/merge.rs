@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ostler_core::hosting::{Heard, Merging, Offer, ReportState, Role, Thread, VERDICT_NAME};
+use ostler_core::hosting::{Heard, Merging, Offer, ReportState, Role, Thread, is_verdict};
 use ostler_core::lifecycle::Phase;
 use ostler_core::policy::Method;
 use ostler_core::proposal::Reported;
@@ -19,6 +19,8 @@ use crate::{Problem, Result};
 
 /// A merge that comes just after a push waits this long for its verdict.
 const VERDICT_WAIT: Duration = Duration::from_secs(60);
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct MergeRequest {
@@ -68,7 +70,7 @@ impl Grant {
 
     fn heard(&self, thread: &Thread, run: &Run) -> Result<Heard> {
         let (approvers, objectors) = self.decisions(thread)?;
-        let outside = self.reports(&run.work.head)?.into_iter().filter(|report| report.name != VERDICT_NAME);
+        let outside = self.reports(&run.work.head)?.into_iter().filter(|report| !is_verdict(&report.name));
         let results = outside.map(|it| Reported {
             name: it.name,
             passed: (it.state != ReportState::Pending).then_some(it.state == ReportState::Success),
@@ -205,7 +207,7 @@ impl Grant {
     async fn await_verdict(&self, number: u64) -> Result<Arc<Driver>> {
         let mut thread = self.tend(number).await?;
         if let Some(run) = self.run_of(&thread.offer.clone().unwrap_or_default())?
-            && self.is_stale(&run).await?
+            && self.is_stale(&thread, &run).await?
         {
             thread = self.start_run(&thread).await?;
         }
@@ -220,11 +222,24 @@ impl Grant {
 
 impl Driver {
     /// Brings a run up to date with its pull request's reviews and results, if it has one.
-    pub(crate) fn hear(self: &Arc<Self>) -> Result<Heard> {
+    pub(crate) async fn hear(self: &Arc<Self>) -> Result<Heard> {
         let run = self.run();
         let Some(place) = &run.order.hosted else { return Ok(run.heard) };
         let grant = self.engine.own_grant(&place.repo)?;
-        let heard = grant.heard(&grant.stored_thread(place.number)?, &run)?;
+        let tip = grant.git().branch(&grant.stored_thread(place.number)?.offer.unwrap_or_default().branch).await?;
+        let moved = || Unmet::new("same_head", "its branch moved while it was being merged", "Merge it again.", None);
+        let mut heard = grant.heard(&grant.stored_thread(place.number)?, &run)?;
+        heard.obstacle = heard.obstacle.or((tip.as_ref() != Some(&run.work.head)).then(moved));
         self.feed(Input::Heard(heard.clone().into())).map(|()| heard)
+    }
+
+    /// Returns once its pull request can no longer be merged, whatever the checks say.
+    pub(crate) async fn obstructed(self: &Arc<Self>) {
+        if self.run().order.hosted.is_none() {
+            return std::future::pending().await;
+        }
+        while !self.hear().await.is_ok_and(|heard| heard.obstacle.is_some()) {
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
     }
 }

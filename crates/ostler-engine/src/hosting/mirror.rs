@@ -98,7 +98,7 @@ impl Grant {
     }
 
     async fn fetch_upstream(&self, upstream: &Upstream) -> Result<()> {
-        self.room().and(self.engine.ensure_space())?;
+        let bytes_max = self.engine.ensure_space().and(self.room())?.saturating_add(self.repo.bytes);
         let ((location, link), git) = (self.engine.reach(upstream).await?, self.git());
         let (pulls, environment) = (link.forge.open_pulls().await?, super::repos::environment());
         let remote = Remote {
@@ -108,7 +108,18 @@ impl Grant {
             token: (&location.site, &link.token),
             settings: link.route.git_settings(),
         };
-        let default = remote.mirror(&Vec::from_iter(pulls.iter().map(|pull| pull.number))).await?;
+        let too_large = async {
+            while crate::space::bytes_in(&git.0.git_dir).await.is_ok_and(|bytes| bytes <= bytes_max)
+                && self.engine.ensure_space().is_ok()
+            {
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            }
+        };
+        let numbers = Vec::from_iter(pulls.iter().map(|pull| pull.number));
+        let default = tokio::select! {
+            default = remote.mirror(&numbers) => default?,
+            () = too_large => return self.measure().await.and(Err(self.over_quota("git", "git-mib"))),
+        };
         if let Some(branch) = default.filter(|branch| *branch != self.repo.default_branch) {
             git.set_default_branch(&branch).await?;
             self.update(|_, repo| {
@@ -175,7 +186,7 @@ impl Grant {
                 .await?
                 .1
                 .forge
-                .post_status(&verdict.commit, &name_of(verdict.state), &defuse(&verdict.description))
+                .post_status(&verdict.commit, &verdict.name, &name_of(verdict.state), &defuse(&verdict.description))
                 .await?)
         };
         post.await.or_else(|problem| self.note_trouble(Err(problem)))

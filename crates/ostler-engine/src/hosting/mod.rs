@@ -61,7 +61,7 @@ impl Engine {
         self.ensure_space()?;
         self.store.last_operation()?;
         Config::load(&self.config_file)?;
-        self.bubblewrap(&repos::environment()).await.map(drop)
+        Ok(ostler_sandbox::Support::probe(&repos::environment(), &self.shared.scratch).await.map(drop)?)
     }
 
     pub fn last_operation(&self) -> Result<u64> {
@@ -82,7 +82,7 @@ pub(crate) fn require_own(run: &Run) -> Result<()> {
     run.order.hosted.as_ref().map_or(Ok(()), |place| Err(refusal(place.number).hint("Use `gh pr` or `ostler pr`.")))
 }
 
-fn random_secret() -> Result<String> {
+pub fn random_secret() -> Result<String> {
     let mut bytes = [0; 24];
     getrandom::fill(&mut bytes).map_err(Problem::internal)?;
     Ok(hex::encode(bytes))

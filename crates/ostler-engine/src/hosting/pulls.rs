@@ -48,8 +48,8 @@ impl Engine {
     pub(super) fn nudge_repo(self: &Arc<Self>, id: &str) {
         let id = id.to_owned();
         self.soon(format!("repository {id}"), async move |engine| {
-            engine.own_grant(&id)?.follow_upstream().await?;
-            engine.own_grant(&id)?.tend_all().await
+            let followed = engine.own_grant(&id)?.follow_upstream().await;
+            engine.own_grant(&id)?.tend_all().await.and(followed)
         });
     }
 }
@@ -117,7 +117,7 @@ impl Grant {
         }
         let git = self.git();
         match (git.branch(&offer.branch).await?, git.branch(&offer.base_branch).await?) {
-            (Some(head), Some(_)) if head == offer.head => Ok(thread),
+            (Some(head), Some(_)) if head == offer.head => self.keep_head(&thread).await.map(|()| thread),
             (Some(head), Some(_)) => {
                 let moved = self.move_head(number, self.offer_at(offer.clone(), head).await?)?;
                 self.keep_head(&moved).await.map(|()| moved)
@@ -192,17 +192,22 @@ impl Grant {
             run.iter().filter(|run| !run.is_settled()).try_for_each(|_| self.drop_run(number))?;
             return Ok(thread);
         }
-        let is_sound = |run: &Run| -> Result<bool> {
-            let site = self.engine.launch(&run.order.id)?.site;
-            Ok(site.check == self.repo.check
-                && Mirror::open(&self.engine.home.join("repos"), &site.repo)?.has_candidate(&offer.head))
-        };
-        let thread = if run.as_ref().map(is_sound).transpose()? == Some(true) {
-            thread
-        } else {
-            self.start_run(&thread).await?
-        };
+        // A restore leaves a run without the commits that it had copied.
+        let mirror = Mirror::open(&self.engine.home.join("repos"), &self.git().0)?;
+        let is_sound = run.is_some() && offer.basis == self.basis_of(&thread) && mirror.has_candidate(&offer.head);
+        let thread = if is_sound { thread } else { self.start_run(&thread).await? };
         self.publish_verdict(&thread).await.map(|()| thread)
+    }
+
+    fn intent_of(&self, thread: &Thread) -> String {
+        format!(
+            "#{}",
+            thread.closes().into_iter().find(|issue| self.stored_thread(*issue).is_ok()).unwrap_or(thread.number)
+        )
+    }
+
+    fn basis_of(&self, thread: &Thread) -> String {
+        ostler_core::digest_of(&(&thread.title, self.intent_of(thread), &self.repo.check))
     }
 
     /// Starts a new run, unless the pull request has changed since `seen`.
@@ -214,7 +219,7 @@ impl Grant {
             .await?;
         let (tip, verifier) = (context.base_tip(&offer.base_branch).await?, &context.verifier);
         verifier.mirror.import_candidate(&verifier.repo, &offer.head).await?;
-        let base = verifier.mirror.merge_base(&tip, &offer.head).await?.unwrap_or(tip);
+        let base = verifier.mirror.merge_base(&tip, &offer.head).await?.unwrap_or(tip.clone());
         let _turn = self.turn(number).await;
         let (thread, earlier) = (self.refresh(number).await?, self.run_of(offer)?);
         let is_same = thread.offer.as_ref().is_some_and(|now| (&now.head, now.runs) == (&offer.head, offer.runs));
@@ -222,12 +227,12 @@ impl Grant {
             return Ok(thread);
         }
         self.drop_run(number)?;
-        let intent = thread.closes().into_iter().find(|issue| self.stored_thread(*issue).is_ok()).unwrap_or(number);
+        let basis = self.basis_of(&thread);
         let order = Order {
             title: thread.title.clone(),
             base_branch: offer.base_branch.clone(),
             base: base.clone(),
-            intent: Some(format!("#{intent}")),
+            intent: Some(self.intent_of(&thread)),
             hosted: Some(self.place(number)),
             ..Order::default()
         };
@@ -246,7 +251,8 @@ impl Grant {
         let id = engine.start_run(run, &intent, None, |driver| drop(driver.set_context(context)))?.run().order.id;
         let started = self.update_thread(number, |_, thread| {
             thread.offer.iter_mut().for_each(|offer| {
-                (offer.run, offer.runs, offer.base) = (Some(id.clone()), offer.runs + 1, base.clone())
+                (offer.run, offer.runs, offer.basis) = (Some(id.clone()), offer.runs + 1, basis.clone());
+                (offer.base, offer.tried_on) = (base.clone(), tip.clone());
             });
             Ok(Vec::new())
         });
@@ -255,11 +261,13 @@ impl Grant {
     }
 
     /// Whether the base has moved since a verdict that no merge here would renew.
-    pub(super) async fn is_stale(&self, run: &Run) -> Result<bool> {
+    pub(super) async fn is_stale(&self, thread: &Thread, run: &Run) -> Result<bool> {
         let Some(verdict) = run.verdict.as_ref().filter(|_| run.is_settled()) else { return Ok(false) };
         let is_renewed_by_a_merge =
             self.repo.upstream.is_none() && run.phase == Phase::Done && verdict.outcome == Outcome::Verified;
-        Ok(!is_renewed_by_a_merge && verdict.base != self.tip(&run.order.base_branch).await?)
+        let tip = self.git().branch(&run.order.base_branch).await?;
+        Ok(!is_renewed_by_a_merge
+            && tip.is_some_and(|tip| verdict.base != tip && thread.offer.iter().all(|offer| offer.tried_on != tip)))
     }
 
     /// Stale verdicts are renewed one at a time, while nothing newer is being verified.
@@ -284,7 +292,9 @@ impl Grant {
                 continue;
             };
             is_busy |= !run.is_settled();
-            if stale.as_ref().is_none_or(|(oldest, _)| run.order.created_at < *oldest) && self.is_stale(&run).await? {
+            if stale.as_ref().is_none_or(|(oldest, _)| run.order.created_at < *oldest)
+                && self.is_stale(&thread, &run).await?
+            {
                 stale = Some((run.order.created_at, thread));
             }
         }

@@ -24,7 +24,10 @@ const ALLOW_SECRETS: &str = "allow-secrets";
 
 /// The pushes under way, by their tickets, each with what has been let in.
 #[derive(Default)]
-pub(crate) struct Pushes(Mutex<HashMap<String, (Grant, Vec<Update>)>>);
+pub(crate) struct Pushes(Mutex<HashMap<String, (Grant, Option<Admitted>)>>);
+
+/// The moves that have been let in, and the lock that keeps a backup waiting for them.
+type Admitted = (Vec<Update>, std::fs::File);
 
 pub struct GitRequest {
     pub is_push: bool,
@@ -68,14 +71,20 @@ impl Engine {
             .get(ticket)
             .map(|(grant, _)| grant.clone())
             .ok_or_else(|| Problem::refused("the push is not known"))?;
-        // A stop, or a new protection, may have come while the objects did.
-        let grant = grant.engine.grant(&grant.who, &grant.repo.org, &grant.repo.name, Scope::RepoWrite)?;
-        if let Err(problem) = grant.admit(&arrival).await {
+        // A stop, a new protection or a revocation may have come while the objects did.
+        let grant = grant.engine.grant(
+            &self.renew(grant.member.who.clone())?,
+            &grant.repo.org,
+            &grant.repo.name,
+            Scope::RepoWrite,
+        )?;
+        let moving = grant.admit(&arrival).await.inspect_err(|problem| {
             let _ = grant
                 .write(0, |db| grant.log(db, "push_refused", json!({"reason": text::head(&problem.message, 1000)})));
-            return Err(problem);
-        }
-        lock(&self.pushes.0).entry(ticket.into()).and_modify(|(_, admitted)| *admitted = arrival.updates);
+        })?;
+        lock(&self.pushes.0)
+            .entry(ticket.into())
+            .and_modify(|(_, admitted)| *admitted = Some((arrival.updates, moving)));
         Ok(())
     }
 }
@@ -106,11 +115,11 @@ impl Grant {
             ("OSTLER_PUSH", ticket.clone()),
         ];
         let child = self.git().back_end(&variables, &engine.hooks_folder(), room)?;
-        lock(&engine.pushes.0).insert(ticket.clone(), (self.clone(), Vec::new()));
+        lock(&engine.pushes.0).insert(ticket.clone(), (self.clone(), None));
         Ok(Transfer { child, grant: self.clone(), ticket })
     }
 
-    async fn admit(&self, arrival: &Arrival) -> Result<()> {
+    async fn admit(&self, arrival: &Arrival) -> Result<std::fs::File> {
         self.require_going()?;
         if arrival.updates.len() > REFS_MAX {
             return Err(Problem::refused(format!("a push can move {REFS_MAX} refs")).hint("Push them in parts."));
@@ -121,9 +130,11 @@ impl Grant {
         for update in &arrival.updates {
             self.allow(update, default_tip.as_deref(), is_empty).await?;
         }
-        let (commits, ()) =
-            tokio::try_join!(git.new_commits(arrival), git.new_patches(arrival, |line| scan.read(line, |_, _| None)))
-                .map_err(|error| Problem::refused(format!("what was pushed cannot be read as commits: {error}")))?;
+        let (commits, ()) = tokio::try_join!(
+            git.new_commits(arrival),
+            git.new_patches(arrival, |line, goes_on| scan.read(line, goes_on, |_, _| None))
+        )
+        .map_err(|error| Problem::refused(format!("what was pushed cannot be read as commits: {error}")))?;
         self.allow_leaks(&scan.found, arrival)?;
         let branches = Vec::from_iter(arrival.updates.iter().filter_map(Update::branch));
         let usual = [&*self.repo.default_branch, "main", "master"].into_iter().find(|name| branches.contains(name));
@@ -136,7 +147,8 @@ impl Grant {
                 Ok(())
             })?;
         }
-        self.record_changes(commits).await
+        self.record_changes(commits).await?;
+        self.engine.let_refs_move().await
     }
 
     async fn allow(&self, update: &Update, default_tip: Option<&str>, is_empty: bool) -> Result<()> {
@@ -200,8 +212,10 @@ impl Grant {
 impl Transfer {
     pub async fn finish(mut self) -> Result<()> {
         let ended = self.child.wait().await;
-        let admitted =
-            lock(&self.grant.engine.pushes.0).remove(&self.ticket).map(|(_, admitted)| admitted).unwrap_or_default();
-        if admitted.is_empty() { Ok(ended.map(drop)?) } else { self.grant.note_moves(admitted).await }
+        let admitted = lock(&self.grant.engine.pushes.0).remove(&self.ticket).and_then(|(_, admitted)| admitted);
+        match admitted {
+            Some((updates, _moving)) => self.grant.note_moves(updates).await,
+            None => Ok(ended.map(drop)?),
+        }
     }
 }

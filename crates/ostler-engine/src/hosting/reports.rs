@@ -1,6 +1,6 @@
 //! Results for a commit: those of outside systems, and the server's own verdict.
 
-use ostler_core::hosting::{Offer, Person, Report, ReportState, Thread, VERDICT_NAME};
+use ostler_core::hosting::{Offer, Person, Report, ReportState, Thread, VERDICT_NAME, is_verdict};
 use ostler_core::text;
 use ostler_store::{Amendment, Select};
 use serde_json::json;
@@ -26,7 +26,7 @@ impl Grant {
     ) -> Result<Report> {
         within("the name", name, 200).and(within("the link", url.as_deref().unwrap_or_default(), 2000))?;
         let name = text::first_line(name, 200).ok_or_else(|| Problem::usage("the name is empty"))?;
-        if name.eq_ignore_ascii_case(VERDICT_NAME) {
+        if is_verdict(&name) {
             return Err(Problem::forbidden(format!("`{VERDICT_NAME}` is the name of the server's own verdict")));
         }
         if url.as_ref().is_some_and(|url| {
@@ -66,6 +66,12 @@ impl Grant {
         let run = self.run_of(offer)?;
         let (state, description) =
             run.as_ref().map_or((ReportState::Pending, "Not verified yet".into()), |run| run.as_status());
+        // The checks of a branch that anyone can push to must not speak for the default one.
+        let name = if offer.base_branch == self.repo.default_branch {
+            VERDICT_NAME.into()
+        } else {
+            format!("{VERDICT_NAME}/{}", offer.base_branch)
+        };
         let (by, at) = (
             Person { user: VERDICT_NAME.into(), ..Person::default() },
             run.map_or_else(now, |run| run.order.created_at),
@@ -73,7 +79,7 @@ impl Grant {
         Ok(Report {
             repo: self.repo.id.clone(),
             commit: offer.head.clone(),
-            name: VERDICT_NAME.into(),
+            name,
             state,
             description,
             url: None,
@@ -84,7 +90,7 @@ impl Grant {
 
     /// The verdict, and then what others have reported.
     pub fn results(&self, offer: &Offer) -> Result<Vec<Report>> {
-        let outside = self.reports(&offer.head)?.into_iter().filter(|report| report.name != VERDICT_NAME);
+        let outside = self.reports(&offer.head)?.into_iter().filter(|report| !is_verdict(&report.name));
         Ok([self.verdict_of(offer)?].into_iter().chain(outside).collect())
     }
 
@@ -92,7 +98,7 @@ impl Grant {
         let _turn = self.turn(format!("verdict of {}", thread.number)).await;
         let Some(offer) = self.stored_thread(thread.number)?.offer else { return Ok(()) };
         let verdict = self.verdict_of(&offer)?;
-        let posted = Some(format!("{} {:?} {}", verdict.commit, verdict.state, verdict.description));
+        let posted = Some(format!("{} {} {:?} {}", verdict.name, verdict.commit, verdict.state, verdict.description));
         if offer.posted == posted {
             return Ok(());
         }

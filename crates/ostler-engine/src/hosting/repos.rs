@@ -135,6 +135,7 @@ impl Member {
         let mut repo = Repo { id, org, name, created_at: now(), default_branch: "main".into(), ..Repo::default() };
         settings.apply(&mut repo)?;
         if let Some(upstream) = upstream {
+            self.write(0, |_| Ok(()))?;
             repo.upstream = Some(self.engine.try_upstream(upstream).await?);
         }
         let grant = Grant { member: self.clone(), repo };

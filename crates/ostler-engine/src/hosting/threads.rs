@@ -13,6 +13,8 @@ const BODY_BYTES_MAX: usize = 256 << 10;
 const TITLE_BYTES_MAX: usize = 1024;
 /// As on GitHub.
 const REMARKS_MAX: u64 = 2500;
+/// For all of a thread's comments, which are read together.
+const REMARK_BYTES_MAX: u64 = 8 << 20;
 
 /// What is left out stays as it is.
 #[derive(Default)]
@@ -192,7 +194,10 @@ impl Grant {
         super::merge::require_head(&offer, seen)?;
         if review == Review::Approved {
             self.who.require_person()?;
-            if *user == thread.author.user || offer.pushers.contains(user) {
+            // Their approval does not count, and it still withdraws their objection.
+            if (*user == thread.author.user || offer.pushers.contains(user))
+                && !self.decisions(&thread)?.1.contains(user)
+            {
                 return Err(Problem::refused(format!(
                     "you opened #{number} or pushed to it, so someone else must approve it"
                 )));
@@ -217,10 +222,12 @@ impl Grant {
             commit,
         };
         self.update_thread(number, |db, thread| {
-            // A decision is still taken, so that comments cannot shut an objection out.
-            if thread.remarks
-                >= REMARKS_MAX * if matches!(review, Some(Review::Approved | Review::ChangesRequested)) { 2 } else { 1 }
-            {
+            // A short decision is still taken, so that comments cannot shut an objection out.
+            let is_decision =
+                matches!(review, Some(Review::Approved | Review::ChangesRequested)) && remark.body.len() < 1000;
+            let room = if is_decision { 2 } else { 1 };
+            thread.remark_bytes += remark.body.len() as u64;
+            if thread.remarks >= REMARKS_MAX * room || thread.remark_bytes > REMARK_BYTES_MAX * room {
                 return Err(Problem::refused(format!("#{number} has as many comments as it can hold")));
             }
             self.count(db, remark.body.len())?;

@@ -79,6 +79,11 @@ impl Principal {
     }
 }
 
+fn unauthenticated(why: &str) -> Problem {
+    Problem::of(ProblemKind::Unauthenticated, why)
+        .hint("The server's operator makes one with `ostler token create --user NAME`.")
+}
+
 fn happening(token: &Token, what: &str) -> Happening {
     let detail =
         json!({"id": token.id(), "scopes": token.scopes, "agent": token.holder.agent, "expires_at": token.expires_at});
@@ -87,13 +92,21 @@ fn happening(token: &Token, what: &str) -> Happening {
 
 impl Engine {
     pub fn authenticate(&self, secret: Option<&str>) -> Result<Principal> {
-        let refusal = |why: &str| {
-            Problem::of(ProblemKind::Unauthenticated, why)
-                .hint("The server's operator makes one with `ostler token create --user NAME`.")
-        };
-        let token = self.store.record::<Token>("", &sha256(secret.ok_or_else(|| refusal("this needs a token"))?))?;
-        match token.ok_or_else(|| refusal("the token is unknown, or was revoked"))? {
-            token if token.expires_at <= now() => Err(refusal("the token has expired")),
+        self.holder_of(&sha256(secret.ok_or_else(|| unauthenticated("this needs a token"))?))
+    }
+
+    /// Refuses once its token has ended.
+    pub fn renew(&self, who: Principal) -> Result<Principal> {
+        who.token.iter().try_for_each(|token| self.holder_of(&token.digest).map(drop)).map(|()| who)
+    }
+
+    fn holder_of(&self, digest: &str) -> Result<Principal> {
+        match self
+            .store
+            .record::<Token>("", digest)?
+            .ok_or_else(|| unauthenticated("the token is unknown, or was revoked"))?
+        {
+            token if token.expires_at <= now() => Err(unauthenticated("the token has expired")),
             token => Ok(Principal { person: token.holder.clone(), token: Some(token) }),
         }
     }
@@ -146,7 +159,7 @@ impl Engine {
             }
             // It may have been revoked since the request began.
             if who.token.as_ref().is_some_and(|own| !live.contains(own)) {
-                return Err(Problem::of(ProblemKind::Unauthenticated, "the token was revoked"));
+                return Err(unauthenticated("the token was revoked"));
             }
             let expires_at = (at + lifetime.unwrap_or(LIFETIME_DEFAULT))
                 .min(who.token.as_ref().map_or(Millis::MAX, |own| own.expires_at));

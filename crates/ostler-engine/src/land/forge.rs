@@ -229,7 +229,10 @@ impl Driver {
             );
             self.feed(Input::Pull(pull.clone().into()))?;
             if !connection.is_team_server {
-                connection.forge.post_status(&commit, "success", &pull_text::summary(verdict, spent)).await?;
+                connection
+                    .forge
+                    .post_status(&commit, ostler_forge::STATUS_NAME, "success", &pull_text::summary(verdict, spent))
+                    .await?;
             }
         }
         self.feed(Input::Pull(connection.look_at(&pull, MERGEABILITY_WAIT).await?.into()))

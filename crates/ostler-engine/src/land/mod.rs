@@ -68,6 +68,9 @@ impl Change {
         {
             return Ok(Standing::Landed(placed.commit.clone()));
         }
+        if let Some(obstacle) = &run.heard.obstacle {
+            return Ok(Standing::Refused(obstacle.clone()));
+        }
         if let Some(later) = self.driver.engine.successor(run)? {
             let problem = format!("it was sent back to the agent, as run {later}");
             return Ok(Standing::Refused(Unmet::new(

@@ -112,7 +112,7 @@ async fn next_batch(waiting: &mut Vec<Change>) -> Vec<Change> {
 /// Leaves in `group` those that have had no answer.
 async fn land_group(group: &mut Vec<Change>) -> Result<Fate> {
     for _ in 0..TRIES_MAX {
-        group.iter().try_for_each(|change| change.driver.hear().map(drop))?;
+        try_join_all(group.iter().map(|change| change.driver.hear())).await?;
         group.iter_mut().for_each(|change| change.run = change.driver.run());
         group.retain(|change| change.run.landing == Landing::Pending);
         let Some(lead) = group.first_mut() else { return Ok(Fate::Settled) };
@@ -138,7 +138,11 @@ async fn land_group(group: &mut Vec<Change>) -> Result<Fate> {
 
 async fn land_on(group: &[Change], tip: &str) -> Result<Fate> {
     group.iter().for_each(|change| change.driver.set_step(Some("checking the merged tree".into())));
-    let Plan { entries, checked, .. } = Box::pin(plan::make(group, tip)).await?;
+    let obstructed = futures_util::future::select_all(group.iter().map(|change| Box::pin(change.driver.obstructed())));
+    let Plan { entries, checked, .. } = tokio::select! {
+        plan = Box::pin(plan::make(group, tip)) => plan?,
+        _ = obstructed => return Ok(Fate::Moved),
+    };
     checked.map_or(Ok(()), |verdict| note_check(group, &verdict))?;
     if entries.is_empty() || entries.iter().any(|planned| !planned.unmet.is_empty()) {
         let ([change], Some(planned)) = (group, entries.into_iter().next()) else { return Ok(Fate::Split) };
@@ -153,14 +157,20 @@ async fn land_on(group: &[Change], tip: &str) -> Result<Fate> {
         change.driver.record_merge(&change.context, &placed).await?;
         change.driver.feed(Input::Placing { verdict: verdict.into(), placed })?;
     }
+    let moving = match lead.run.order.hosted {
+        Some(_) => Some(lead.driver.engine.let_refs_move().await?),
+        None => None,
+    };
     // An objection, or a stop, may have come while the checks ran.
     for change in group {
-        if change.driver.hear()? != change.run.heard {
+        if change.driver.hear().await? != change.run.heard {
             return Ok(Fate::Moved);
         }
     }
     let (branch, to) = (&lead.run.order.base_branch, &landing[landing.len() - 1]);
-    match verifier.repo.advance(&verifier.mirror, branch, (tip, to), &lead.absorbed().await?).await? {
+    let advanced = verifier.repo.advance(&verifier.mirror, branch, (tip, to), &lead.absorbed().await?).await?;
+    drop(moving);
+    match advanced {
         Ok(()) => finish(group, &landing).await,
         Err(Blocked::Moved) => return Ok(Fate::Moved),
         Err(_) if group.len() > 1 => return Ok(Fate::Split),

@@ -263,6 +263,10 @@ impl Archive {
         Ok(latest(" transcript")?.pop().or(latest("")?.pop()))
     }
 
+    pub async fn is_of_repo(&self, id: &str, caller: &Caller) -> Result<bool> {
+        Ok(self.stored(id)?.about.repo == Some(crate::runs::repo_of(caller).await?))
+    }
+
     /// Whether the session's repository lets payloads leave the machine.
     pub async fn shares_payloads(&self, id: &str, caller: &Caller) -> Result<bool> {
         match self.repo_at(self.stored(id)?.about.repo.as_deref(), caller).await {

@@ -88,7 +88,17 @@ async fn transfer(team: &Arc<Team>, (owner, name): (String, String), request: Re
         };
         line.clear();
     }
-    // The response ends once the push is on record.
-    let body = ReaderStream::with_capacity(output, 64 << 10).chain(stream::once(ended).filter_map(async |_| None));
+    let (sender, mut received) = tokio::sync::mpsc::channel(2);
+    tokio::spawn(async move {
+        // Git ends when its output is dropped, as it is for a client that stops reading.
+        let mut pieces = ReaderStream::with_capacity(output, 64 << 10);
+        while let Some(piece) = pieces.next().await
+            && sender.send_timeout(piece, SILENCE_MAX).await.is_ok()
+        {}
+        drop(pieces);
+        // The response ends once the push is on record.
+        let _ = ended.await;
+    });
+    let body = stream::poll_fn(move |context| received.poll_recv(context));
     response.body(Body::from_stream(body)).map_err(Problem::internal)
 }

@@ -1,7 +1,7 @@
 //! The part of GitHub's REST API that is served.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use ostler_core::hosting::{ReportState, Review, Role, Scope};
+use ostler_core::hosting::{ReportState, Review, Role, Scope, VERDICT_NAME};
 use ostler_core::policy::Method;
 use ostler_engine::hosting::{Grant, Member, MergeRequest, NewRepo, RepoChanges, Select, ThreadChanges};
 use ostler_engine::{Problem, Result};
@@ -203,7 +203,8 @@ table! { OF_REPO: |call, repo| = repo, "/repos/{owner}/{repo}";
     /// Show a pull request.
     Get "/pulls/{number}" RepoRead: show_pull() {
         let (thread, offer) = repo.pull(call.number()?).await?;
-        match [".diff", ".patch"].iter().any(|form| call.accept.contains(form)) {
+        match call.accept.contains(".diff") {
+            _ if call.accept.contains(".patch") => return Err(Problem::usage("a series of patches is not served").hint("Fetch the branch, and use `git format-patch`.")),
             true => Answer::Text(repo.diff(&offer.base, &offer.head).await?),
             false => call.shapes(repo).pull(&thread).into(),
         }
@@ -243,7 +244,8 @@ table! { OF_REPO: |call, repo| = repo, "/repos/{owner}/{repo}";
     Get "/commits/{ref}/status" RepoRead: show_status() {
         let commit = repo.commit(call.name("ref")).await?.id;
         let reports = repo.reports(&commit)?;
-        let worst = reports.iter().map(|report| report.state).max().unwrap_or(ReportState::Pending);
+        let unverified = reports.iter().all(|report| report.name != VERDICT_NAME).then_some(ReportState::Pending);
+        let worst = reports.iter().map(|report| report.state).chain(unverified).max().unwrap_or(ReportState::Pending);
         let state = if worst == ReportState::Error { ReportState::Failure } else { worst };
         json!({"sha": commit, "state": state, "total_count": reports.len(), "statuses": Vec::from_iter(reports.iter().map(shapes::status))})
     }

@@ -19,6 +19,10 @@ use prometheus_client::registry::Registry;
 use super::api::Denied;
 use super::{Team, Visitor};
 
+/// Finding out starts a sandbox, and anyone may ask.
+const READINESS_HOLDS: std::time::Duration = std::time::Duration::from_secs(2);
+
+pub(super) type Readiness = tokio::sync::Mutex<Option<(Instant, bool)>>;
 type Labels = [(&'static str, String); 2];
 
 pub(super) struct Metrics(Family<Labels, Histogram, fn() -> Histogram>);
@@ -46,9 +50,15 @@ pub(super) async fn measure(State(team): State<Arc<Team>>, request: Request, nex
 }
 
 async fn ready(State(team): State<Arc<Team>>) -> (StatusCode, &'static str) {
-    match team.engine.readiness().await.inspect_err(|problem| eprintln!("not ready: {}", problem.in_full())) {
-        Ok(()) => (StatusCode::OK, "ok\n"),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "not ready; the server's log says why\n"),
+    let mut known = team.readiness.lock().await;
+    if known.is_none_or(|(at, _)| at.elapsed() > READINESS_HOLDS) {
+        let is_ready =
+            team.engine.readiness().await.inspect_err(|problem| eprintln!("not ready: {}", problem.in_full())).is_ok();
+        *known = Some((Instant::now(), is_ready));
+    }
+    match *known {
+        Some((_, true)) => (StatusCode::OK, "ok\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "not ready; the server's log says why\n"),
     }
 }
 

@@ -56,7 +56,12 @@ impl Serving {
         let (url, named) = given.clone().unwrap_or((format!("https://{host}{port}"), host.into()));
         let (certificate, key) = match self.tls.clone() {
             Some(files) => files,
-            None => own_certificate(&home.join("tls"), named.trim_matches(['[', ']']), &machine)?,
+            None => own_certificate(
+                &home.join("tls"),
+                named.trim_matches(['[', ']']),
+                &machine,
+                given.is_some() || !address.ip().is_unspecified(),
+            )?,
         };
         let tls = acceptor(&certificate, &key)?;
         Ok(Listening {
@@ -79,11 +84,11 @@ fn origin_of(url: &str) -> Result<(String, String)> {
     Ok((format!("https://{}", authority.as_str().trim_end_matches(":443")), authority.host().into()))
 }
 
-/// It is no authority, so trusting it trusts nothing else. It is made again only for a name that it lacks.
-fn own_certificate(folder: &Path, name: &str, machine: &str) -> Result<(PathBuf, PathBuf)> {
+/// It is no authority, so trusting it trusts nothing else. It is made again only where the operator gives a name that it lacks.
+fn own_certificate(folder: &Path, name: &str, machine: &str, is_named: bool) -> Result<(PathBuf, PathBuf)> {
     let [certificate, key, list] = ["certificate.pem", "key.pem", "names"].map(|file| folder.join(file));
     let mut names = Vec::from_iter(std::fs::read_to_string(&list).unwrap_or_default().lines().map(String::from));
-    if names.iter().all(|known| known != name) {
+    if names.is_empty() || is_named && names.iter().all(|known| known != name) {
         let is_renewal = !names.is_empty();
         names.extend([name, machine, "localhost", "127.0.0.1", "::1"].map(String::from));
         names.sort();

@@ -10,6 +10,7 @@ mod listen;
 mod own_routes;
 mod pages;
 mod shapes;
+mod sign_in;
 mod stream;
 mod webhooks;
 
@@ -33,7 +34,6 @@ use tokio_util::sync::CancellationToken;
 
 use self::api::Denied;
 
-const COOKIE: &str = "__Host-ostler";
 /// What is read before its sender is known.
 const SHORT_BODY_BYTES: usize = 64 << 10;
 
@@ -43,6 +43,8 @@ pub(crate) struct Team {
     /// The operator gave `url`. Otherwise links follow the name that each request came by.
     is_url_given: bool,
     metrics: health::Metrics,
+    readiness: health::Readiness,
+    sign_ins: sign_in::SignIns,
     stopping: CancellationToken,
 }
 
@@ -63,7 +65,15 @@ struct Visitor {
 impl Team {
     pub fn new(engine: Arc<Engine>, public: Option<&Listening>) -> Arc<Self> {
         let (url, is_url_given) = public.map(|it| (it.url.clone(), it.is_url_given)).unwrap_or_default();
-        Arc::new(Self { engine, url, is_url_given, metrics: Default::default(), stopping: CancellationToken::new() })
+        Arc::new(Self {
+            engine,
+            url,
+            is_url_given,
+            metrics: Default::default(),
+            readiness: Default::default(),
+            sign_ins: Default::default(),
+            stopping: CancellationToken::new(),
+        })
     }
 
     pub fn for_the_operator(self: &Arc<Self>) -> Router {
@@ -79,6 +89,7 @@ impl Team {
             .merge(git::routes())
             .merge(health::routes())
             .merge(pages::routes())
+            .merge(sign_in::routes())
             .merge(crate::web::assets())
             .fallback(api::not_served)
             .method_not_allowed_fallback(api::not_served)
@@ -98,14 +109,9 @@ fn text_of(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str>
     headers.get(name)?.to_str().ok()
 }
 
-/// As gh, git or a browser sends it.
+/// As gh or git sends it.
 fn token_in(headers: &HeaderMap) -> Option<String> {
-    let Some((scheme, value)) = text_of(headers, header::AUTHORIZATION).and_then(|value| value.split_once(' ')) else {
-        return text_of(headers, header::COOKIE)?
-            .split("; ")
-            .find_map(|pair| pair.strip_prefix(COOKIE)?.strip_prefix('='))
-            .map(Into::into);
-    };
+    let (scheme, value) = text_of(headers, header::AUTHORIZATION)?.split_once(' ')?;
     if !scheme.eq_ignore_ascii_case("basic") {
         return Some(value.trim().into());
     }
@@ -117,12 +123,15 @@ impl Visitor {
     fn of(team: &Arc<Team>, parts: &Parts) -> Result<Self> {
         let (who, site) = match parts.extensions.get::<FromOperator>() {
             Some(_) => (Principal::operator(), team.url.clone()),
-            None => (team.engine.authenticate(token_in(&parts.headers).as_deref())?, team.site(&parts.headers)),
+            None => match team.sign_ins.find(parts) {
+                Some(who) => (team.engine.renew(who)?, team.site(&parts.headers)),
+                None => (team.engine.authenticate(token_in(&parts.headers).as_deref())?, team.site(&parts.headers)),
+            },
         };
         Ok(Self {
             team: team.clone(),
             engine: team.engine.clone(),
-            who: who.through_agent(text_of(&parts.headers, "x-ostler-agent")),
+            who: who.through_agent(parts.headers.get("x-ostler-agent").map(|name| name.to_str().unwrap_or("agent"))),
             site,
         })
     }

@@ -4,35 +4,35 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::Router;
-use axum::extract::{Path, Query, Request, State};
-use axum::http::{StatusCode, Uri, header};
-use axum::response::{Html, IntoResponse, Redirect, Response};
-use axum::routing::{get, post};
+use axum::extract::{Path, Query};
+use axum::http::{StatusCode, Uri};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::get;
 use ostler_core::hosting::{Offer, Remark, Report, Scope, Seat, Thread};
 use ostler_core::run::Unmet;
 use ostler_core::{name_of, text};
 use ostler_engine::hosting::{CommitEvidence, Grant, Member, Select};
-use ostler_engine::{Problem, ProblemKind, Result, RunView};
+use ostler_engine::{Problem, Result, RunView};
 use serde::Deserialize;
 
-use super::api::{Denied, in_words, read_body};
-use super::{COOKIE, Team, Visitor};
+use super::api::{Denied, in_words};
+use super::sign_in::sign_in_page;
+use super::{Team, Visitor};
 use crate::web::diff::Diff;
 
 const ROWS: u32 = 50;
-const SIGN_IN_SECONDS: u32 = 30 * 24 * 60 * 60;
 
 type Visit = std::result::Result<Visitor, Denied>;
 
 /// What every page has around it.
 #[derive(Default)]
-struct Frame {
-    user: Option<String>,
+pub(super) struct Frame {
+    pub user: Option<String>,
     site: String,
     /// The last operation that the page reflects.
-    seq: u64,
+    pub seq: u64,
     /// The repository whose events it follows.
-    repo: Option<String>,
+    pub repo: Option<String>,
 }
 
 impl Frame {
@@ -57,8 +57,6 @@ impl Frame {
 pub(super) fn routes() -> Router<Arc<Team>> {
     Router::new()
         .route("/", get(home))
-        .route("/login", get(async || sign_in_page(StatusCode::OK, "/", None)).post(sign_in))
-        .route("/logout", post(async || (cookie("", 0), Redirect::to("/login"))))
         .route("/{owner}", get(org))
         .route("/{owner}/{repo}", get(threads))
         .route("/{owner}/{repo}/issues", get(threads))
@@ -97,42 +95,6 @@ async fn page<T: Template>(visit: Visit, uri: &Uri, make: impl AsyncFnOnce(&Visi
 fn enter(visitor: &Visitor, frame: Frame, owner: &str, name: &str) -> Result<(Frame, Grant)> {
     let grant = visitor.engine.grant(&visitor.who, owner, name.trim_end_matches(".git"), Scope::RepoRead)?;
     Ok((Frame { repo: Some(grant.repo.full_name()), ..frame }, grant))
-}
-
-#[derive(Template)]
-#[template(path = "team/login.html")]
-struct SignIn<'a> {
-    frame: Frame,
-    next: &'a str,
-    refusal: Option<String>,
-}
-
-fn sign_in_page(status: StatusCode, next: &str, refusal: Option<String>) -> Response {
-    (status, Html(SignIn { frame: Frame::default(), next, refusal }.render().unwrap_or_default())).into_response()
-}
-
-fn cookie(token: &str, seconds: u32) -> [(header::HeaderName, String); 1] {
-    [(header::SET_COOKIE, format!("{COOKIE}={token}; Path=/; Secure; HttpOnly; SameSite=Lax; Max-Age={seconds}"))]
-}
-
-async fn sign_in(State(team): State<Arc<Team>>, request: Request) -> std::result::Result<Response, Denied> {
-    let body = read_body(request.into_body(), 8 << 10).await?;
-    let [token, next] = ["token", "next"]
-        .map(|name| form_urlencoded::parse(&body).find(|(given, _)| given == name).unwrap_or_default().1);
-    // Anything else could lead to another site.
-    let is_own = |next: &&str| {
-        next.starts_with('/')
-            && !next.starts_with("//")
-            && next.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte))
-    };
-    let next = Some(&*next).filter(is_own).unwrap_or("/");
-    Ok(match team.engine.authenticate(Some(token.trim())) {
-        Ok(_) => (cookie(token.trim(), SIGN_IN_SECONDS), Redirect::to(next)).into_response(),
-        Err(problem) if problem.kind == ProblemKind::Unauthenticated => {
-            sign_in_page(StatusCode::UNAUTHORIZED, next, Some(problem.message))
-        }
-        Err(problem) => return Err(problem.into()),
-    })
 }
 
 #[derive(Template)]

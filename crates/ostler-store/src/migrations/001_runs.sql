@@ -1,3 +1,13 @@
+-- Bake-offs and swarms.
+CREATE TABLE groups (
+    id        TEXT PRIMARY KEY,
+    request   TEXT UNIQUE,
+    at_rest   INTEGER NOT NULL,
+    templates TEXT NOT NULL,
+    state     TEXT NOT NULL
+) STRICT;
+CREATE INDEX groups_under_way ON groups (id) WHERE at_rest = 0;
+
 -- `state` is the run. The other columns only serve to find and count it.
 CREATE TABLE runs (
     number     INTEGER PRIMARY KEY,
@@ -9,12 +19,13 @@ CREATE TABLE runs (
     reason     TEXT,
     agent      TEXT,
     delivered  INTEGER,
+    revision   INTEGER NOT NULL,
     state      TEXT NOT NULL
 ) STRICT;
 CREATE INDEX runs_by_group ON runs (in_group, number) WHERE in_group IS NOT NULL;
 CREATE INDEX runs_by_repo ON runs (repo, number);
 CREATE INDEX runs_by_reason ON runs (reason) WHERE reason IS NOT NULL;
-CREATE INDEX runs_under_way ON runs (number) WHERE NOT at_rest;
+CREATE INDEX runs_under_way ON runs (number) WHERE at_rest = 0;
 
 -- Apart from `runs`, which is rewritten at every step, because a task can be megabytes long.
 CREATE TABLE intents (
@@ -32,7 +43,7 @@ CREATE TABLE operations (
     run   TEXT REFERENCES runs (id),
     body  TEXT NOT NULL,
     hash  BLOB NOT NULL,
-    verb  TEXT AS (body ->> 'verb')
+    verb  TEXT GENERATED ALWAYS AS (body ->> 'verb') VIRTUAL
 ) STRICT;
 CREATE INDEX operations_by_run ON operations (run) WHERE run IS NOT NULL;
 CREATE INDEX operations_by_time ON operations (at);
@@ -99,8 +110,8 @@ CREATE TABLE segments (
     payloads  BLOB NOT NULL,
     PRIMARY KEY (session, next)
 ) STRICT;
-CREATE INDEX segments_loose ON segments (session, first, loose) WHERE loose;
-CREATE INDEX segments_by_age ON segments (stored_at) WHERE NOT aged;
+CREATE INDEX segments_loose ON segments (session, first, loose) WHERE loose > 0;
+CREATE INDEX segments_by_age ON segments (stored_at) WHERE aged = 0;
 
 CREATE TABLE checkpoints (
     session  INTEGER NOT NULL REFERENCES sessions (number),
@@ -120,19 +131,20 @@ CREATE INDEX commits_by_session ON session_commits (session);
 -- Failures that a person has accepted for a whole repository.
 CREATE TABLE known_failures (
     repo    TEXT NOT NULL,
-    subject TEXT NOT NULL,
-    PRIMARY KEY (repo, subject)
+    subject TEXT NOT NULL
 ) STRICT;
+CREATE INDEX known_failures_by_repo ON known_failures (repo);
 
 -- Each tree that a check has passed on, and whether it needed its retry.
 CREATE TABLE passes (
+    number INTEGER PRIMARY KEY,
     repo  TEXT NOT NULL,
     name  TEXT NOT NULL,
     tree  TEXT NOT NULL,
     flaky INTEGER NOT NULL,
     UNIQUE (repo, name, tree)
 ) STRICT;
-CREATE INDEX passes_in_order ON passes (repo, name);
+CREATE INDEX passes_in_order ON passes (repo, name, number);
 
 -- The board. `rank` is 0 at rest, 1 at work, and above that the level of attention that it needs.
 CREATE TABLE watches (
@@ -145,7 +157,7 @@ CREATE TABLE watches (
 ) STRICT;
 CREATE INDEX watches_by_rank ON watches (rank, changed_at);
 CREATE INDEX watches_by_reason ON watches (reason, changed_at);
-CREATE INDEX watches_live ON watches (is_live) WHERE is_live;
+CREATE INDEX watches_live ON watches (is_live) WHERE is_live = 1;
 
 -- How far in the operation log each receiver of alerts has been told.
 CREATE TABLE cursors (
@@ -153,26 +165,17 @@ CREATE TABLE cursors (
     seq      INTEGER NOT NULL
 ) STRICT;
 
--- Bake-offs and swarms.
-CREATE TABLE groups (
-    id        TEXT PRIMARY KEY,
-    request   TEXT UNIQUE,
-    at_rest   INTEGER NOT NULL,
-    templates TEXT NOT NULL,
-    state     TEXT NOT NULL
-) STRICT;
-CREATE INDEX groups_under_way ON groups (id) WHERE NOT at_rest;
-
--- All that a team server keeps. `state` is the record. Keys are names, whose case does not count.
+-- All that a team server keeps. `state` is the record. Keys are names, in lower case.
 CREATE TABLE records (
     number INTEGER PRIMARY KEY,
     kind   TEXT NOT NULL,
     parent TEXT NOT NULL,
-    key    TEXT NOT NULL COLLATE NOCASE,
+    key    TEXT NOT NULL,
     tag    TEXT NOT NULL,
     state  TEXT NOT NULL,
     UNIQUE (kind, parent, key)
 ) STRICT;
 CREATE INDEX records_in_order ON records (kind, parent, number, tag);
 CREATE INDEX records_by_tag ON records (kind, tag, number);
-CREATE INDEX operations_by_org ON operations (body ->> 'org') WHERE verb = 'hosted';
+CREATE INDEX operations_by_org ON operations (body ->> 'org', seq) WHERE verb = 'hosted';
+CREATE INDEX operations_by_repo ON operations (body ->> 'org', body ->> 'repo', seq) WHERE verb = 'hosted';

@@ -32,8 +32,15 @@ async fn stop_if_idle(client: &mut Client) -> Result<()> {
 }
 
 pub async fn serve(places: &Places, serving: Serving, output: Output) -> Result<()> {
-    stop_if_idle(&mut Client::new(places.clone())?).await?;
-    daemon::run(places, Some((serving, output))).await
+    // Any command may start a daemon, just as the last one has gone.
+    for _ in 0..10 {
+        stop_if_idle(&mut Client::new(places.clone())?).await?;
+        if let Some(lock) = daemon::try_lock(places)? {
+            return daemon::be(places, lock, Some((serving, output))).await;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Err(daemon::taken(places))
 }
 
 pub async fn announce(listening: &Listening, engine: &Engine, output: Output) {

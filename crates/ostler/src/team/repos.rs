@@ -33,7 +33,7 @@ pub async fn repo(mut server: Server, place: Place, command: Repo, output: Outpu
             render::repo,
         ),
         Repo::Bind { revision, issue } => {
-            let path = format!("{}/commits/{}/intent", path?, server.commit(&revision).await);
+            let path = format!("{}/commits/{}/intent", path?, server.commit(&revision).await?);
             output.print(&server.call(Method::PUT, &path, json!({"issue": issue})).await?, |change| {
                 format!("{} is bound to #{issue}.", word(&change["commit"]))
             });
@@ -80,7 +80,7 @@ pub async fn report(mut server: Server, report: Report, output: Output) -> Resul
     let path = format!(
         "{}/statuses/{}",
         server.repo(report.place.repo.as_deref()).await?,
-        server.commit(&report.commit).await
+        server.commit(&report.commit).await?
     );
     let (kind, tally): (_, fn(&str) -> _) =
         if report.junit.is_some() { ("JUnit", tally_junit) } else { ("SARIF", tally_sarif) };
@@ -108,7 +108,7 @@ pub async fn report(mut server: Server, report: Report, output: Output) -> Resul
 /// What the server has on a commit, if the user is logged in to one that knows it.
 pub async fn evidence(revision: &str, caller: &Caller) -> Option<Value> {
     let mut server = Server::logged_in(caller).ok()??;
-    let path = format!("{}/commits/{}/evidence", server.repo(None).await.ok()?, server.commit(revision).await);
+    let path = format!("{}/commits/{}/evidence", server.repo(None).await.ok()?, server.commit(revision).await.ok()?);
     server
         .get(&path)
         .await

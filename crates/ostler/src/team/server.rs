@@ -61,7 +61,7 @@ impl Server {
             Some(server) => Ok(server),
             None if places.home.join(Repo::FOLDER).exists() => Self::local(places),
             None => Err(Problem::usage("you are not logged in to a server")
-                .hint("Use `ostler login URL`, or set OSTLER_URL and OSTLER_TOKEN.")),
+                .hint("Use `ostler login URL`, or set OSTLER_TOKEN, and OSTLER_URL to https://HOST.")),
         }
     }
 
@@ -137,8 +137,15 @@ impl Server {
     }
 
     /// The commit's id, where the repository here knows it.
-    pub async fn commit(&self, revision: &str) -> String {
-        async { self.checkout().await.ok()?.resolve(revision).await.ok()? }.await.unwrap_or_else(|| step(revision))
+    pub async fn commit(&self, revision: &str) -> Result<String> {
+        match async { self.checkout().await.ok()?.resolve(revision).await.ok()? }.await {
+            Some(commit) => Ok(commit),
+            // The server's HEAD is another commit.
+            None if ["HEAD", "@"].contains(&revision) => {
+                Err(Problem::usage("git finds no HEAD here").hint("Name the commit by its id."))
+            }
+            None => Ok(step(revision)),
+        }
     }
 }
 

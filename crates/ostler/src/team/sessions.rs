@@ -22,6 +22,11 @@ const FORWARD_TIME_MAX: Duration = Duration::from_secs(30);
 
 /// Safe to repeat.
 pub async fn push_session(server: &mut Server, archive: &Archive, id: &str) -> Result<Value> {
+    if !archive.is_of_repo(id, &server.caller).await? {
+        return Err(
+            Problem::usage(format!("session {id} was not recorded in this repository")).hint("Send it from its own.")
+        );
+    }
     let path = format!("{}/sessions/{}/events", server.repo(None).await?, step(id));
     let (view, with_payloads, mut after) =
         (archive.session(id)?, archive.shares_payloads(id, &server.caller).await?, 0);

@@ -7,7 +7,8 @@ mod search;
 mod write;
 
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use apollo_compiler::executable::{Selection, SelectionSet};
 use apollo_compiler::resolvers::{AsyncObjectValue, AsyncResolvedValue, Execution, FieldError, ResolveInfo};
@@ -33,6 +34,7 @@ const FIELDS_MAX: usize = 1000;
 /// A field costs one, and so does each 256 bytes of text. One that starts git costs `GIT_COST`.
 const COST_MAX: i64 = 100_000;
 const GIT_COST: i64 = 100;
+const TIME_MAX: Duration = Duration::from_secs(10);
 const NOT_FOUND: &str = "Could not resolve: ";
 
 static SCHEMA: LazyLock<Valid<Schema>> = LazyLock::new(|| {
@@ -50,6 +52,8 @@ struct Asked {
 struct Query {
     visitor: Visitor,
     budget: AtomicI64,
+    /// A merge moves it on, since that takes as long as its checks.
+    deadline: Mutex<Instant>,
 }
 
 struct Object {
@@ -85,7 +89,7 @@ async fn execute(visitor: Visitor, asked: Asked) -> std::result::Result<Value, S
     measure(&document, &operation.selection_set, 1, &mut 0)?;
     apollo_compiler::introspection::check_max_depth(&document, operation)
         .map_err(|error| error.message().to_string())?;
-    let query = Arc::new(Query { visitor, budget: COST_MAX.into() });
+    let query = Arc::new(Query { visitor, budget: COST_MAX.into(), deadline: (Instant::now() + TIME_MAX).into() });
     let (root, variables) = (
         Object { query, kind: operation.object_type().to_string(), data: Value::Null },
         asked.variables.unwrap_or_default(),
@@ -130,10 +134,15 @@ fn measure(
 impl Query {
     fn spend(&self, cost: i64) -> Result<()> {
         let costly = || {
-            Problem::refused(format!("the query costs more than {COST_MAX} points"))
+            Problem::refused(format!("the query costs more than {COST_MAX} points, or 10 seconds"))
                 .hint("Ask for fewer items, or fewer fields.")
         };
-        (self.budget.fetch_sub(cost, Ordering::Relaxed) >= cost).then_some(()).ok_or_else(costly)
+        let is_in_time = Instant::now() < *self.deadline.lock().unwrap_or_else(PoisonError::into_inner);
+        (self.budget.fetch_sub(cost, Ordering::Relaxed) >= cost && is_in_time).then_some(()).ok_or_else(costly)
+    }
+
+    fn extend_deadline(&self) {
+        *self.deadline.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now() + TIME_MAX;
     }
 
     fn value_of<'a>(self: &Arc<Self>, kind: &'a str, data: Value) -> AsyncResolvedValue<'a> {

@@ -1,6 +1,6 @@
 //! GraphQL's objects, and the fields that have to be fetched.
 
-use ostler_core::hosting::{Offer, Org, Person, Remark, Review, Role, Scope, Thread};
+use ostler_core::hosting::{Offer, Org, Person, Remark, ReportState, Review, Role, Scope, Thread};
 use ostler_core::name_of;
 use ostler_engine::hosting::{Commit, Grant, Member, Select};
 use ostler_engine::{Problem, Result};
@@ -153,6 +153,12 @@ pub(super) async fn fetch(query: &Query, kind: &str, name: &str, object: &Value,
             let mut repos = query.member(text(object, "login"), Scope::RepoRead)?.repos()?;
             query.spend(repos.len() as i64)?;
             repos.retain(|_| arguments["privacy"] != "PUBLIC" && arguments["isFork"] != true);
+            if arguments["orderBy"]["field"] == "NAME" {
+                repos.sort_by_key(|grant| grant.repo.name.to_lowercase());
+            }
+            if arguments["orderBy"]["direction"] == "DESC" {
+                repos.reverse();
+            }
             page_of(repos, arguments, |grant| query.repository(&grant))?
         }
         ("Repository", _) => of_repository(query, &enter(text(object, "id"))?.0, name, arguments).await?,
@@ -204,11 +210,12 @@ async fn of_repository(query: &Query, grant: &Grant, name: &str, arguments: &Val
         }
         "issues" | "pullRequests" => {
             let (kind, filter) = (if name == "issues" { "issue" } else { "pull" }, &arguments["filterBy"]);
-            let is_wanted = |state: &&str| {
-                arguments["states"]
-                    .as_array()
-                    .is_none_or(|states| states.is_empty() || states.contains(&state.to_uppercase().into()))
-            };
+            if arguments["orderBy"]["field"].as_str().is_some_and(|field| field != "CREATED_AT") {
+                return Err(Problem::usage("issues and pull requests are ordered by CREATED_AT alone"));
+            }
+            // A list of one may come as the one.
+            let states = arguments["states"].to_string().to_lowercase();
+            let is_wanted = |state: &&str| states.contains(state) || !states.contains('"');
             let tags = ["open", "closed", "merged"]
                 .into_iter()
                 .filter(is_wanted)
@@ -284,13 +291,11 @@ async fn of_thread(query: &Query, grant: &Grant, thread: &Thread, name: &str, ar
             .map_or("UNKNOWN", |is_clean| if is_clean { "MERGEABLE" } else { "CONFLICTING" })
             .into(),
         // For BLOCKED, gh would refuse in its own words, and never hear the remedies.
-        "mergeStateStatus" => query
-            .spend(3 * GIT_COST)
-            .map(|()| grant.unmet(thread))?
-            .await?
-            .first()
-            .map_or("CLEAN", |_| "UNSTABLE")
-            .into(),
+        "mergeStateStatus" => {
+            query.spend(3 * GIT_COST)?;
+            let is_green = grant.results(&offer)?.iter().all(|result| result.state == ReportState::Success);
+            if is_green && grant.unmet(thread).await?.is_empty() { "CLEAN" } else { "UNSTABLE" }.into()
+        }
         "files" | "additions" | "deletions" | "changedFiles" => {
             query.spend(GIT_COST)?;
             let files = grant.changed_files(&offer.base, &offer.head).await?;

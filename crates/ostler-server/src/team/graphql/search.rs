@@ -3,16 +3,19 @@
 use ostler_core::hosting::{Scope, Thread};
 use ostler_engine::hosting::Select;
 use ostler_engine::{Problem, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::read::{page_of, text};
+use super::read::{connection, page, text};
 use super::{COST_MAX, Query};
 
 /// Only the newest are searched.
 const THREADS_MAX: u32 = 5000;
 
 pub(super) async fn search(query: &Query, arguments: &Value) -> Result<Value> {
-    let asked = text(arguments, "query").to_lowercase();
+    if text(arguments, "query").split_whitespace().any(|word| ["OR", "NOT"].contains(&word) || word.starts_with('-')) {
+        return Err(Problem::usage("a search cannot use OR, NOT or -"));
+    }
+    let asked = text(arguments, "query").replace(" AND ", " ").to_lowercase();
     let words = asked
         .split_whitespace()
         .map(|word| word.trim_matches(['(', ')']).replace('"', ""))
@@ -32,7 +35,8 @@ pub(super) async fn search(query: &Query, arguments: &Value) -> Result<Value> {
         .0;
     query.spend(COST_MAX / 10)?;
     let (me, mut found) = (query.visitor.who.person.user.to_lowercase(), Vec::new());
-    for offset in (0..THREADS_MAX).step_by(100) {
+    for offset in (0..THREADS_MAX.min(grant.count_threads(&Select::default())? as u32)).step_by(100) {
+        query.spend(0)?;
         for thread in
             grant.threads(&Select { offset, limit: Some(100), newest_first: true, ..Select::default() }).await?
         {
@@ -41,14 +45,20 @@ pub(super) async fn search(query: &Query, arguments: &Value) -> Result<Value> {
                 .iter()
                 .map(|(key, value)| matches(&thread, &words, key, if value == "@me" { &me } else { value }))
                 .collect::<Result<Vec<_>>>()?;
-            found.extend((!holds.contains(&false)).then_some(thread));
+            found.extend((!holds.contains(&false)).then_some(thread.number));
         }
     }
-    page_of(
-        found,
-        &serde_json::json!({"first": arguments["first"].as_i64().or(arguments["last"].as_i64()), "after": arguments["after"]}),
-        |thread| query.thread(&grant, thread).unwrap_or_default(),
-    )
+    let (select, mut nodes) = (
+        page(
+            &json!({"first": arguments["first"].as_i64().or(arguments["last"].as_i64()), "after": arguments["after"]}),
+            0,
+        )?,
+        Vec::new(),
+    );
+    for number in found.iter().skip(select.offset as usize).take(select.limit.unwrap_or_default() as usize) {
+        nodes.push(query.thread(&grant, grant.thread(*number).await?)?);
+    }
+    Ok(connection(nodes, select.offset, found.len() as u64))
 }
 
 fn matches(thread: &Thread, words: &str, key: &str, value: &str) -> Result<bool> {

@@ -73,6 +73,7 @@ pub(super) async fn mutate(query: &Query, name: &str, input: &Value) -> Result<V
         "convertPullRequestToDraft" => edit(ThreadChanges { is_draft: Some(true), ..Default::default() }).await?,
         _ => edit(ThreadChanges { title: given("title"), body: given("body"), ..Default::default() }).await?,
     };
+    query.extend_deadline();
     let field = if thread.offer.is_some() { "pullRequest" } else { "issue" };
     Ok(json!({field: query.thread(&grant, thread)?}))
 }

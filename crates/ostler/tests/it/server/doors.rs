@@ -93,8 +93,11 @@ fn chromium_signs_in_reviews_merges_and_stops() {
         let token = team.operate("token create --user reviewer --scope repo:admin,org:admin").exits(0).stdout;
         client(&team, "cockpit.cjs", &[&format!("{}/dev/shop", team.url), "team", token.trim()]);
         team.api("GET ~/pulls/3", "").has("/merged_by/login", "reviewer");
+        team.sh("curl -sf -c ../cookies -d token=$ADMIN $URL/login && ! grep $ADMIN ../cookies");
         let forged = |headers: &str| {
-            team.sh(&format!("curl -s -o /dev/null -w '%{{http_code}}' -X DELETE -b __Host-ostler=$ADMIN {headers} $URL/api/v3/orgs/dev/stop"))
+            team.sh(&format!(
+                "curl -s -o /dev/null -w '%{{http_code}}' -X DELETE -b ../cookies {headers} $URL/api/v3/orgs/dev/stop"
+            ))
         };
         assert_eq!(
             ["-H 'origin: https://elsewhere.test'", "", "-H \"origin: $URL\""].map(forged),

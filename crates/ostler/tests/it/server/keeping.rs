@@ -19,7 +19,10 @@ fn it_reports_its_health_and_keeps_its_certificate() {
     );
     team.operate("serve --listen 127.0.0.1:0").exits(1).says("already runs");
     team.write("../host/config.toml", "not toml");
-    assert_eq!(team.sh("curl -s -o /dev/null -w '%{http_code}' $URL/readyz; rm ../host/config.toml"), "503");
+    eventually("it is not ready", || {
+        (team.sh("curl -s -o /dev/null -w '%{http_code}' $URL/readyz") == "503").then_some(())
+    });
+    team.sh("rm ../host/config.toml");
 
     let certificate = team.sh("cat $SSL_CERT_FILE; cp -r ../host/tls ../given");
     assert_eq!(team.signal("INT"), Some(0));
