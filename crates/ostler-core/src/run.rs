@@ -280,6 +280,7 @@ pub enum WaitCause {
     RateLimited,
     LoginInUse,
     Question,
+    Worker,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

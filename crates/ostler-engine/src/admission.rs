@@ -9,9 +9,7 @@ use ostler_gateway::{Budget, Limits};
 use tokio::sync::Notify;
 
 use crate::config::Config;
-use crate::{Engine, Problem, Result, lock, now};
-
-pub(crate) const DAY_MS: u64 = 24 * 60 * 60 * 1000;
+use crate::{DAY_MS, Engine, Problem, Result, lock, now};
 
 /// Old spend leaves the window with no event to say so.
 const LOOK_AGAIN: Duration = Duration::from_secs(30);

@@ -28,17 +28,17 @@ impl Engine {
     pub async fn check(&self, request: CheckRequest) -> Result<Verdict> {
         let caller = &request.caller;
         compile_globs(&request.scope)?;
-        let site =
+        let mut site =
             Site { check: check_command(request.check.as_deref())?, ..Site::of(caller, !request.no_sandbox).await? };
-        let (repo, revision) = (&site.repo, request.revision.as_deref().unwrap_or("HEAD"));
+        let (repo, revision) = (&site.repo.clone(), request.revision.as_deref().unwrap_or("HEAD"));
         let head = resolve(repo, revision).await?;
         let base_name = match request.base {
             Some(name) => name,
             None => usual_base(repo, &head).await?,
         };
         let base = resolve(repo, &base_name).await?;
+        self.place(&mut site, &base).await?;
         let verifier = self.verifier(&site, &Config::load(&caller.config_file)?, caller).await?;
-        verifier.mirror.import_base(repo, &base).await?;
         verifier.mirror.import_candidate(repo, &head).await?;
         verifier.submodules(&verifier.project(&base).await?).await?;
         let Some(origin) = verifier.mirror.merge_base(&base, &head).await? else {

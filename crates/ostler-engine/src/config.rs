@@ -109,6 +109,8 @@ impl RecordConfig {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct SandboxConfig {
+    /// For repositories that name none.
+    pub image: Option<String>,
     pub read: Vec<PathBuf>,
     pub env: Vec<String>,
     memory_mib: Option<u64>,

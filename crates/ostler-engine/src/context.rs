@@ -1,20 +1,20 @@
 //! Who asked, from where, and all that follows from it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ostler_core::run::Order;
 use ostler_gateway::Upstream;
-use ostler_git::{Identity, Merge, Mirror, UserRepo};
+use ostler_git::{Identity, Merge, UserRepo};
 use ostler_record::OnSecret;
-use ostler_sandbox::{Environment, Host, Sandbox, Support, allowed_environment};
-use ostler_verify::{Project, Verifier};
+use ostler_sandbox::{Environment, allowed_environment};
+use ostler_verify::{Project, Venue, Verifier};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::AgentChoice;
 use crate::config::Config;
 use crate::keys::Accounts;
 use crate::secrets::Secrets;
-use crate::{Engine, Problem, Result, lock};
+use crate::{Engine, Problem, Result};
 
 /// The process that gave a command. Its environment holds keys, so it has no `Debug`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -49,6 +49,7 @@ pub(crate) struct Site {
     pub identity: Identity,
     pub excludes: String,
     pub sandboxed: bool,
+    pub venue: Venue,
     pub check: Option<String>,
     pub holdout: Option<PathBuf>,
     pub scope: Vec<String>,
@@ -77,6 +78,8 @@ pub(crate) struct Context {
     pub config: Config,
     pub verifier: Verifier,
     pub upstreams: Vec<Upstream>,
+    /// Set on a worker.
+    pub uplink: Option<std::sync::Arc<crate::workers::Uplink>>,
 }
 
 impl Launch {
@@ -100,6 +103,7 @@ impl Site {
             identity,
             excludes,
             sandboxed,
+            venue: Venue::default(),
             check: None,
             holdout: None,
             scope: Vec::new(),
@@ -108,74 +112,13 @@ impl Site {
 }
 
 impl Engine {
-    pub(crate) async fn bubblewrap(&self, environment: &Environment) -> Result<Support> {
-        let program = Support::find(environment)?;
-        if let Some(known) = lock(&self.bubblewraps).iter().find(|known| known.program() == program) {
-            return Ok(known.clone());
-        }
-        let support = Support::probe(environment, &self.shared.scratch).await?;
-        lock(&self.bubblewraps).push(support.clone());
-        Ok(support)
-    }
-
-    fn sandbox(
-        &self,
-        environment: &Environment,
-        repository: &Path,
-        config_file: &Path,
-        config: &Config,
-        bubblewrap: Option<Support>,
-    ) -> Sandbox {
-        let home = environment.get("HOME").map(PathBuf::from).unwrap_or_default();
-        let expand = |path: &PathBuf| path.strip_prefix("~").map_or_else(|_| path.clone(), |rest| home.join(rest));
-        let (private, readable) =
-            (&[self.home.clone(), config_file.into()], &config.sandbox.read.iter().map(expand).collect::<Vec<_>>());
-        Sandbox::new(
-            &Host { init: &self.program, environment, repository, private, readable, limits: config.sandbox.limits() },
-            bubblewrap,
-        )
-    }
-
-    /// For work that involves no repository.
-    pub(crate) fn sandbox_for(&self, caller: &Caller, config: &Config, bubblewrap: Option<Support>) -> Sandbox {
-        self.sandbox(
-            &allowed_environment(&caller.environment, &config.sandbox.env),
-            &self.home,
-            &caller.config_file,
-            config,
-            bubblewrap,
-        )
-    }
-
     /// `caller` brings the keys, where it is known.
     pub(crate) async fn context_for(&self, launch: Launch, caller: Option<&Caller>) -> Result<Context> {
         let config = Config::load(&launch.site.config_file)?;
         let verifier = self.verifier(&launch.site, &config, caller.unwrap_or(&Caller::default())).await?;
         let upstreams =
             caller.filter(|_| launch.accounts.is_some()).map(Caller::upstreams).transpose()?.unwrap_or_default();
-        Ok(Context { launch, config, verifier, upstreams })
-    }
-
-    /// `caller` supplies the secrets to redact, and the variables that the user lets through.
-    pub(crate) async fn verifier(&self, site: &Site, config: &Config, caller: &Caller) -> Result<Verifier> {
-        let bubblewrap = if site.sandboxed { Some(self.bubblewrap(&site.environment).await?) } else { None };
-        let mut environment = allowed_environment(&caller.environment, &config.sandbox.env);
-        environment.retain(|name, _| config.sandbox.env.contains(name));
-        environment.extend(site.environment.clone());
-        let sandbox = self.sandbox(&environment, &site.repo.worktree, &site.config_file, config, bubblewrap);
-        let mut secrets = Secrets::default();
-        secrets.gather(&caller.environment, &[&site.repo.worktree, &caller.directory]);
-        Ok(Verifier {
-            mirror: Mirror::open(&self.home.join("repos"), &site.repo)?,
-            repo: site.repo.clone(),
-            sandbox,
-            identity: site.identity.clone(),
-            excludes: site.excludes.clone(),
-            check: site.check.clone(),
-            registries: config.registries.clone(),
-            redactor: secrets.redactor(),
-            shared: self.shared.clone(),
-        })
+        Ok(Context { launch, config, verifier, upstreams, uplink: None })
     }
 }
 
@@ -186,6 +129,9 @@ impl Context {
     }
 
     pub async fn base_tip(&self, branch: &str) -> Result<String> {
+        if let Some(uplink) = &self.uplink {
+            return Box::pin(uplink.base_tip()).await;
+        }
         let Verifier { repo, mirror, .. } = &self.verifier;
         let gone = || {
             Problem::refused(format!("the base branch `{branch}` no longer exists"))

@@ -7,7 +7,7 @@ use ostler_core::money::Spend;
 use ostler_store::CostRow;
 use serde::{Deserialize, Serialize};
 
-use crate::admission::DAY_MS;
+use crate::DAY_MS;
 use crate::config::Config;
 use crate::{Caller, Engine, Result, now};
 

@@ -1,6 +1,9 @@
 //! Whether this machine and this repository are ready for a run.
 
+use std::sync::Arc;
+
 use ostler_agents::AGENTS;
+use ostler_sandbox::{Backend, Unconfined};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentKind, Available};
@@ -39,17 +42,17 @@ impl Engine {
         let file = caller.config_file.display();
         let read =
             if caller.config_file.exists() { file.to_string() } else { format!("defaults, since there is no {file}") };
-        let bubblewrap = self.bubblewrap(&caller.environment).await.map(|support| {
-            let overlays = if support.overlays {
-                "with overlays"
-            } else {
-                "with no overlays, so dependencies are copied for each sandbox"
-            };
-            format!("{}, {overlays}", support.program().display())
-        });
+        let mut site = self.site_at_head(caller).await;
+        let venue = site.as_ref().map(|(site, _)| site.venue.clone()).unwrap_or_default();
+        let backend = self.backend(&caller.environment, &venue, config.as_ref().unwrap_or(&Config::default())).await;
+        site.iter_mut().for_each(|(site, _)| site.sandboxed = backend.is_ok());
         let mut found = vec![
             diagnose("git", Health::Failed, git_version().await),
-            diagnose("sandbox", Health::Failed, bubblewrap),
+            diagnose(
+                "sandbox",
+                Health::Failed,
+                backend.as_ref().map(|backend| backend.describe()).map_err(Clone::clone),
+            ),
             diagnose("state", Health::Failed, self.ensure_space().map(|()| self.home.display().to_string())),
             diagnose("config", Health::Failed, config.as_ref().map(|_| read).map_err(Clone::clone)),
         ];
@@ -60,13 +63,17 @@ impl Engine {
             limits.memory_mib, limits.processes, limits.disk_mib
         );
         found.push(diagnose("limits", Health::Warning, Ok(in_force)));
-        found.extend(self.diagnose_agents(caller, &config));
-        found.push(diagnose("checks", Health::Warning, self.describe_checks(caller, &config).await));
+        found.extend(self.diagnose_agents(caller, &config, backend.unwrap_or(Arc::new(Unconfined))));
+        found.push(diagnose(
+            "checks",
+            Health::Warning,
+            async { self.describe_checks(site?, caller, &config).await }.await,
+        ));
         found
     }
 
-    fn diagnose_agents(&self, caller: &Caller, config: &Config) -> Vec<Diagnosis> {
-        let sandbox = self.sandbox_for(caller, config, None);
+    fn diagnose_agents(&self, caller: &Caller, config: &Config, backend: Arc<dyn Backend>) -> Vec<Diagnosis> {
+        let sandbox = self.sandbox_for(caller, config, backend);
         let diagnose_one = |agent: &&dyn ostler_agents::Agent| {
             let ready = caller.upstreams().and_then(|upstreams| {
                 Available { home: &self.home, config, sandbox: &sandbox, upstreams: &upstreams }.can_start(*agent)
@@ -80,12 +87,15 @@ impl Engine {
         AGENTS.iter().map(diagnose_one).collect()
     }
 
-    async fn describe_checks(&self, caller: &Caller, config: &Config) -> Result<String> {
-        let site = Site::of(caller, false).await?;
+    async fn site_at_head(&self, caller: &Caller) -> Result<(Site, String)> {
+        let mut site = Site::of(caller, false).await?;
         let head =
             site.repo.resolve("HEAD").await?.ok_or_else(|| Problem::usage("this repository has no commit yet"))?;
+        self.place(&mut site, &head).await.map(|()| (site, head))
+    }
+
+    async fn describe_checks(&self, (site, head): (Site, String), caller: &Caller, config: &Config) -> Result<String> {
         let verifier = self.verifier(&site, config, caller).await?;
-        verifier.mirror.import_base(&site.repo, &head).await?;
         let project = verifier.project(&head).await?;
         let programs = project
             .checks

@@ -22,6 +22,7 @@ mod keys;
 mod land;
 mod log;
 mod login;
+mod machine;
 mod marks;
 mod problem;
 pub mod record;
@@ -34,10 +35,11 @@ mod space;
 mod submit;
 mod view;
 mod webhook;
+pub mod workers;
 mod workspace;
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::SystemTime;
 
@@ -56,7 +58,7 @@ pub use login::Login;
 pub use marks::Marking;
 use ostler_core::Millis;
 pub use ostler_record::Keyring;
-use ostler_sandbox::Support;
+
 use ostler_store::Store;
 pub use ostler_store::{Filter, Operation};
 pub use problem::{Problem, ProblemKind};
@@ -69,11 +71,7 @@ pub use workspace::OwnWorkspace;
 pub type Result<T> = std::result::Result<T, Problem>;
 
 pub struct Engine {
-    home: PathBuf,
-    /// Ostler's own binary.
-    program: PathBuf,
-    /// The settings that apply to no one run.
-    config_file: PathBuf,
+    machine: machine::Machine,
     store: Store,
     flushing: Mutex<()>,
     queues: land::Queues,
@@ -81,48 +79,60 @@ pub struct Engine {
     /// For each connected agent that is at work, by its row of the board.
     turn_secrets: Mutex<HashMap<String, ostler_record::Redactor>>,
     changed: tokio::sync::watch::Sender<u64>,
-    shared: Arc<ostler_verify::Shared>,
+
     admission: admission::Admission,
     /// A run has a driver for as long as anything holds it.
     drivers: Mutex<HashMap<String, Weak<driver::Driver>>>,
     /// The environment that each unfinished run or group was asked for in. It holds keys, and so is never written down.
     callers: Mutex<HashMap<String, Caller>>,
-    bubblewraps: Mutex<Vec<Support>>,
+
     /// Until a run has been set going, it must not be taken for one that is adrift.
     creating: Mutex<()>,
     /// The groups that are about to be looked at.
     nudged: Mutex<HashSet<String>>,
     pushes: hosting::Pushes,
+    /// Set on a server that has workers.
+    postings: Option<workers::Postings>,
+}
+
+impl std::ops::Deref for Engine {
+    type Target = machine::Machine;
+
+    fn deref(&self) -> &Self::Target {
+        &self.machine
+    }
 }
 
 impl Engine {
     /// Opens the state under `home`, which no other engine may have open, and carries on with whatever was under way.
-    pub async fn start(home: &Path, config_file: &Path, program: &Path) -> Result<Arc<Self>> {
-        let (admission, drivers, callers, bubblewraps, creating, flushing, queues, asks, changed, turn_secrets, nudged) =
+    pub async fn start(
+        home: &Path,
+        config_file: &Path,
+        program: &Path,
+        dispatch: Option<Arc<dyn workers::Dispatch>>,
+    ) -> Result<Arc<Self>> {
+        let (admission, drivers, callers, creating, flushing, queues, asks, changed, turn_secrets, nudged, pushes) =
             Default::default();
-        let (home, config_file, program) = (home.canonicalize()?, config_file.into(), program.into());
-        hosting::finish_restore(&home)?;
-        let store = Store::open(&home)?;
+        let (machine, postings) =
+            (machine::Machine::new(home, config_file, program)?, dispatch.map(workers::Postings::new));
+        hosting::finish_restore(&machine.home)?;
+        let store = Store::open(&machine.home)?;
         store.claim()?;
-        let shared = Arc::new(ostler_verify::Shared::new(recovery::fresh_scratch(&home)?));
         let engine = Arc::new(Self {
-            home,
-            program,
-            config_file,
+            machine,
             store,
             flushing,
             queues,
             asks,
             turn_secrets,
             changed,
-            shared,
             admission,
             drivers,
             callers,
-            bubblewraps,
             creating,
             nudged,
-            pushes: Default::default(),
+            pushes,
+            postings,
         });
         engine.lapse_old_asks()?;
         engine.reconcile().await?;

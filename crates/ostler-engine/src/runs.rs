@@ -6,7 +6,7 @@ use ostler_core::group::is_group_id;
 use ostler_core::lifecycle::Phase;
 use ostler_core::run::Run;
 use ostler_core::supervisor::{Command, Input};
-use ostler_git::{Mirror, UserRepo};
+use ostler_git::UserRepo;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::{AgentRequest, Available};
@@ -179,7 +179,7 @@ impl Engine {
             return self.group_diff(id, stat).await;
         }
         let run = self.driver(id)?.run();
-        let mirror = Mirror::open(&self.home.join("repos"), &self.launch(id)?.site.repo)?;
+        let mirror = self.mirror(&self.launch(id)?.site.repo)?;
         let work = run.work.draft.as_ref().unwrap_or(&run.work.head);
         // After the agent has merged a newer base, that base's changes are not its work.
         let newer_base = match &run.verdict {
@@ -197,7 +197,13 @@ impl Engine {
         let launch: Launch = serde_json::from_str(&self.store.launch(id)?)?;
         // A server may have been restored to another place.
         Ok(match launch.site.repo.git_dir.file_name().filter(|_| launch.site.repo.is_hosted) {
-            Some(name) => Launch { site: self.hosted_site(name.as_ref(), launch.site.check.clone()), ..launch },
+            Some(name) => Launch {
+                site: crate::context::Site {
+                    venue: launch.site.venue.clone(),
+                    ..self.hosted_site(name.as_ref(), launch.site.check.clone())
+                },
+                ..launch
+            },
             None => launch,
         })
     }

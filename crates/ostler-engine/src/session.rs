@@ -23,7 +23,7 @@ const SESSION_BYTES_MAX: usize = 128 << 20;
 const HOLD_MAX: Duration = Duration::from_secs(120);
 
 /// Why the gateway wants the agent stopped.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Alarm {
     RateLimited { wait: Duration, detail: String },
     KeyRefused(String),
@@ -157,6 +157,11 @@ impl Session {
         std::mem::take(&mut lock(&self.tally).was_active)
     }
 
+    fn raise(&self, alarm: Alarm) {
+        self.alarm.send_replace(Some(alarm));
+        self.driver.announce();
+    }
+
     fn note(&self, note: String) {
         self.driver.tell(Input::Note(self.context.redact(&note)));
     }
@@ -208,7 +213,7 @@ impl Ledger for Session {
             self.note(format!("A model request failed with {status}, and the agent may retry: {words}"));
         }
         if let Some((401, words)) = &failure {
-            self.alarm.send_replace(Some(Alarm::KeyRefused(words.clone())));
+            self.raise(Alarm::KeyRefused(words.clone()));
         }
         let mut tally = lock(&self.tally);
         (tally.last_failure, tally.was_active) = (failure, true);
@@ -224,9 +229,7 @@ impl Ledger for Session {
                 );
             }
             Notice::AtCap(over) => self.driver.interrupt(Reason::UsdCap, over.to_string()),
-            Notice::RateLimited { wait, detail, held: false } => {
-                drop(self.alarm.send_replace(Some(Alarm::RateLimited { wait, detail })))
-            }
+            Notice::RateLimited { wait, detail, held: false } => self.raise(Alarm::RateLimited { wait, detail }),
             Notice::RateLimited { wait, detail, held: true } => {
                 lock(&self.tally).held_requests += 1;
                 self.driver.tell(Input::Waiting(Some(rate_limited(wait, &self.context.redact(&detail)))));

@@ -105,6 +105,7 @@ impl Engine {
             return Err(Problem::usage(format!("--include-dirty needs `{base_branch}` to be checked out here")));
         }
 
+        self.place(&mut site, &base).await?;
         let (verifier, mut upstreams) = (self.verifier(&site, &config, caller).await?, caller.upstreams()?);
         let available =
             Available { home: &self.home, config: &config, sandbox: &verifier.sandbox, upstreams: &upstreams };
@@ -143,7 +144,7 @@ impl Engine {
         if !upstreams.is_empty() {
             self.left_today(&config)?;
         }
-        verifier.mirror.import_base(&site.repo, &base).await?;
+
         let project = verifier.project(&base).await?;
         verifier.submodules(&project).await?;
         let on_secret = config.record.on_secret.max(project.record.on_secret);
@@ -191,7 +192,8 @@ impl Engine {
             remote: None,
             accounts: Accounts::of(caller)?.filter(|_| !upstreams.is_empty()),
         };
-        let (mut run, mut context) = (Run::new(order, caps), Context { launch, config, verifier, upstreams });
+        let (mut run, mut context) =
+            (Run::new(order, caps), Context { launch, config, verifier, upstreams, uplink: None });
         run.governance = governance.map(Box::new);
         context.admit_task(&request.task)?;
         if context.wants_pull(request.pr, &project, caller).await? {

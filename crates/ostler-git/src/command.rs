@@ -114,6 +114,11 @@ impl Git {
         self
     }
 
+    pub fn output_file(mut self, file: std::fs::File) -> Self {
+        self.command.stdout(file);
+        self
+    }
+
     /// Paths on standard input, each ended by NUL.
     pub fn input_paths(self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Self {
         let ended = paths.into_iter().map(|path| [path.as_ref().as_os_str().as_bytes(), b"\0"].concat());

@@ -192,6 +192,12 @@ impl Hosted {
         self.git().args(["update-ref", "-d", reference, commit]).run().await
     }
 
+    pub async fn merges_cleanly(&self, base: &str, head: &str) -> Result<bool> {
+        let merge =
+            self.0.git().args(["merge-tree", "--write-tree", "--allow-unrelated-histories", "--name-only", base, head]);
+        Ok(merge.line_if_any().await?.is_some())
+    }
+
     pub async fn merge_base(&self, one: &str, other: &str) -> Result<Option<String>> {
         self.git().args(["merge-base", one, other]).line_if_any().await
     }

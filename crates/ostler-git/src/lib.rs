@@ -15,6 +15,7 @@ mod remote;
 mod rewrite;
 mod scrub;
 mod snapshot;
+mod travel;
 mod tree;
 mod user;
 

@@ -52,6 +52,11 @@ impl Scratch {
         self.root.join(name)
     }
 
+    pub(crate) async fn copy_of(&self, folder: &Path) -> io::Result<PathBuf> {
+        let copy = self.fresh_folder("copy-")?;
+        copy_tree(folder, &copy).await.map(|()| copy)
+    }
+
     pub(crate) fn fresh_folder(&self, prefix: &str) -> io::Result<PathBuf> {
         let folder = tempfile::Builder::new().prefix(prefix).tempdir_in(&self.root)?.keep();
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;

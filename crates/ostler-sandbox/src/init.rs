@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::process::Command;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
 use tokio::net::{TcpListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,15 +15,20 @@ use crate::{GATEWAY_PORT, Job, Limits, Sandbox};
 /// The first argument, by which Ostler's binary knows to call [`main`].
 pub const ARGUMENT: &str = "__init";
 
+pub(crate) const PROGRAM: &str = "/ostler/init";
+pub(crate) const VARIABLES: &str = "/ostler/variables";
+pub(crate) const LIFELINE: &str = "/ostler/lifeline";
 pub(crate) const GATEWAY_SOCKET: &str = "/ostler/gateway.sock";
 
 /// What a shell exits with when it cannot find a command.
 const CANNOT_START: i32 = 127;
 
 pub(crate) struct Options {
-    relay: bool,
-    merge_output: bool,
-    limits: Option<Limits>,
+    pub relay: bool,
+    pub merge_output: bool,
+    pub limits: Option<Limits>,
+    /// It has `VARIABLES` and `LIFELINE`.
+    pub is_contained: bool,
 }
 
 impl Options {
@@ -32,17 +38,26 @@ impl Options {
             relay: isolated && job.gateway.is_some(),
             merge_output: job.merge_output,
             limits: isolated.then_some(sandbox.limits),
+            is_contained: false,
         }
     }
 
-    pub fn to_arguments(&self) -> Vec<String> {
-        let flags = [(self.relay, "--relay"), (self.merge_output, "--merge-output")]
-            .into_iter()
-            .filter_map(|(set, flag)| set.then_some(flag.into()));
+    /// The arguments for Ostler's binary, with the job's own at the end.
+    pub fn before(&self, argv: &[String]) -> Vec<String> {
+        let flags =
+            [(self.relay, "--relay"), (self.merge_output, "--merge-output"), (self.is_contained, "--contained")]
+                .into_iter()
+                .filter_map(|(set, flag)| set.then_some(flag.into()));
         let limits = self
             .limits
             .map(|limits| format!("--limits={},{},{}", limits.memory_mib, limits.processes, limits.disk_mib));
-        flags.chain(limits).chain(["--".into()]).collect()
+        [ARGUMENT.into()]
+            .into_iter()
+            .chain(flags)
+            .chain(limits)
+            .chain(["--".into()])
+            .chain(argv.iter().cloned())
+            .collect()
     }
 
     fn parse(arguments: &mut impl Iterator<Item = OsString>) -> Self {
@@ -53,7 +68,7 @@ impl Options {
                 flag.to_str()?.strip_prefix("--limits=")?.split(',').filter_map(|number| number.parse().ok());
             Some(Limits { memory_mib: numbers.next()?, processes: numbers.next()?, disk_mib: numbers.next()? })
         });
-        Self { relay: has("--relay"), merge_output: has("--merge-output"), limits }
+        Self { relay: has("--relay"), merge_output: has("--merge-output"), limits, is_contained: has("--contained") }
     }
 }
 
@@ -78,6 +93,12 @@ async fn supervise(mut command: Command, options: Options) -> io::Result<i32> {
         // With no pid namespace, orphans must come here, and the daemon's death must be heard.
         rustix::process::set_child_subreaper(Some(getpid()))?;
         rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+    }
+    if options.is_contained {
+        command
+            .env_clear()
+            .envs(std::fs::read_to_string(VARIABLES)?.split('\0').filter_map(|variable| variable.split_once('=')));
+        end_with_lifeline()?;
     }
     if options.relay {
         tokio::spawn(relay(TcpListener::bind(("127.0.0.1", GATEWAY_PORT)).await?));
@@ -104,6 +125,17 @@ async fn supervise(mut command: Command, options: Options) -> io::Result<i32> {
             _ = terminated.recv() => return Ok(128 + Signal::TERM.as_raw()),
         }
     }
+}
+
+fn end_with_lifeline() -> io::Result<()> {
+    // A plain open would wait for a writer that may have gone.
+    let lifeline = rustix::fs::open(LIFELINE, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::fs::fcntl_setfl(&lifeline, OFlags::empty())?;
+    std::thread::spawn(move || {
+        let _ = io::copy(&mut std::fs::File::from(lifeline), &mut io::sink());
+        std::process::exit(128 + Signal::KILL.as_raw())
+    });
+    Ok(())
 }
 
 async fn relay(listener: TcpListener) {

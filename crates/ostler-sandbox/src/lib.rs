@@ -2,7 +2,9 @@
 //!
 //! This crate does not know what it runs.
 
+mod backend;
 mod bubblewrap;
+mod container;
 mod environment;
 mod files;
 pub mod init;
@@ -14,8 +16,11 @@ mod toolchains;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-pub use bubblewrap::Support;
+pub use backend::{Backend, Image, Starting, Unconfined};
+pub use bubblewrap::Bubblewrap;
+pub use container::Container;
 pub use files::{Scratch, copy_tree, open_untrusted, read_untrusted, remove_tree, short_socket_path, write_within};
 pub use limits::Limits;
 pub use mount::{Access, Mount};
@@ -56,8 +61,7 @@ pub use environment::allowed_environment;
 /// One user's view of the machine, from which any number of sandboxes start.
 #[derive(Debug, Clone)]
 pub struct Sandbox {
-    /// `None` when the user chose to go without.
-    bubblewrap: Option<Support>,
+    backend: Arc<dyn Backend>,
     init: PathBuf,
     environment: Environment,
     home: PathBuf,
@@ -96,13 +100,22 @@ pub fn shell(script: &str) -> Vec<String> {
 }
 
 impl Sandbox {
-    pub fn new(host: &Host<'_>, bubblewrap: Option<Support>) -> Self {
-        let toolchains = toolchains::Toolchains::find(host);
+    pub fn new(host: &Host<'_>, backend: Arc<dyn Backend>) -> Self {
+        let (mut toolchains, mut environment) = (toolchains::Toolchains::find(host), host.environment.clone());
+        if let Some(image) = backend.image() {
+            // The image's own programs come first. The host's are there for the agents.
+            let path = Vec::from_iter(
+                [&image.environment, &environment].iter().filter_map(|variables| variables.get("PATH").cloned()),
+            )
+            .join(":");
+            environment.extend(image.environment.clone().into_iter().chain([("PATH".into(), path)]));
+            toolchains.fingerprint += &image.id;
+        }
         let home = host.environment.get("HOME").map(PathBuf::from).filter(|home| home.parent().is_some());
         Self {
-            bubblewrap,
+            backend,
             init: host.init.into(),
-            environment: host.environment.clone(),
+            environment,
             home: home.filter(|home| home.is_absolute()).unwrap_or_else(|| "/home/user".into()),
             workspace: if toolchains.refer_to_repository { host.repository.into() } else { "/workspace".into() },
             toolchains,
@@ -111,7 +124,7 @@ impl Sandbox {
     }
 
     pub fn is_isolated(&self) -> bool {
-        self.bubblewrap.is_some()
+        self.backend.is_isolated()
     }
 
     pub fn environment(&self) -> &Environment {
@@ -125,7 +138,7 @@ impl Sandbox {
 
     /// Where a program finds Ostler's own binary.
     pub fn ostler(&self) -> PathBuf {
-        self.locate(&self.init, bubblewrap::INIT)
+        self.locate(&self.init, init::PROGRAM)
     }
 
     /// Where a program finds its checkout.
@@ -156,7 +169,16 @@ impl Sandbox {
 
     /// Finds a program as a job would.
     pub fn which(&self, program: &str) -> Option<PathBuf> {
-        which::which_in(program, self.environment.get("PATH"), "/").ok()
+        let mut on_host = which::which_in_all(program, self.environment.get("PATH"), "/").into_iter().flatten();
+        match self.backend.image() {
+            Some(image) => image
+                .programs
+                .iter()
+                .find(|found| found.ends_with(program))
+                .cloned()
+                .or_else(|| on_host.find(|found| self.toolchains.holds(found))),
+            None => on_host.next(),
+        }
     }
 
     /// Must be called from a thread that outlives the process: the kernel ends a sandbox with the thread that started it.
@@ -173,29 +195,6 @@ impl Sandbox {
             ("TERM".into(), "dumb".into()),
         ]);
         environment.extend(job.environment.clone());
-        let mut command = match &self.bubblewrap {
-            Some(support) => bubblewrap::command(self, support, &job).await?,
-            None => self.unconfined(&job).await?,
-        };
-        command.arg(init::ARGUMENT).args(init::Options::of(&job, self).to_arguments()).args(&job.argv);
-        Process::spawn(command.env_clear().envs(environment), self.is_isolated())
-    }
-
-    /// With no sandbox, links and copies stand in for mounts, so that the private home still works.
-    async fn unconfined(&self, job: &Job<'_>) -> Result<tokio::process::Command> {
-        let in_home = self.toolchains.folders.iter().filter_map(|folder| {
-            Some(Mount::new(folder, job.scratch.home().join(folder.strip_prefix(&self.home).ok()?), Access::Read))
-        });
-        for mount in job.mounts.iter().cloned().chain(in_home) {
-            if mount.inside.starts_with(job.checkout) && mount.host.is_dir() {
-                copy_tree(&mount.host, &mount.inside).await?;
-            } else if mount.inside.starts_with(job.scratch.home()) && !mount.inside.exists() {
-                std::fs::create_dir_all(mount.inside.parent().unwrap_or(&mount.inside))?;
-                std::os::unix::fs::symlink(&mount.host, &mount.inside)?;
-            }
-        }
-        let mut command = tokio::process::Command::new(&self.init);
-        command.current_dir(job.checkout).process_group(0);
-        Ok(command)
+        self.backend.start(self, job, environment).await
     }
 }

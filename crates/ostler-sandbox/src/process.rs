@@ -30,15 +30,22 @@ impl Exit {
 
 pub struct Process {
     child: Child,
-    isolated: bool,
+    switch: Switch,
+}
+
+/// How the init process is ended.
+pub(crate) enum Switch {
+    /// It is the process that was started.
+    Itself,
+    /// It is that one's child.
+    Child,
+    /// It ends when this is closed.
+    Lifeline(Option<std::fs::File>),
 }
 
 impl Process {
-    pub(crate) fn spawn(command: &mut Command, isolated: bool) -> Result<Self> {
-        Ok(Self {
-            child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?,
-            isolated,
-        })
+    pub(crate) fn spawn(command: &mut Command, switch: Switch) -> Result<Self> {
+        Ok(Self { child: command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?, switch })
     }
 
     pub fn stdin(&mut self) -> ChildStdin {
@@ -66,10 +73,11 @@ impl Process {
     /// Ends the init process, so that [`Self::wait`] returns only when the rest has gone.
     pub fn kill(&mut self) {
         let Some(outer) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) else { return };
-        let _ = match self.isolated {
-            true => kill_process(crate::init::children_of(outer).pop().unwrap_or(outer), Signal::KILL),
-            false => kill_process(outer, Signal::TERM),
-        };
+        match &mut self.switch {
+            Switch::Itself => drop(kill_process(outer, Signal::TERM)),
+            Switch::Child => drop(kill_process(crate::init::children_of(outer).pop().unwrap_or(outer), Signal::KILL)),
+            Switch::Lifeline(writer) => *writer = None,
+        }
     }
 }
 

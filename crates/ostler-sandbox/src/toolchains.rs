@@ -74,6 +74,10 @@ struct Search<'a> {
 }
 
 impl Toolchains {
+    pub fn holds(&self, path: &Path) -> bool {
+        self.folders.iter().any(|folder| path.starts_with(folder))
+    }
+
     pub fn find(host: &Host<'_>) -> Self {
         let variable = |name: &str| host.environment.get(name).map(PathBuf::from);
         let homes: Vec<PathBuf> = variable("HOME").into_iter().chain(std::env::home_dir()).collect();

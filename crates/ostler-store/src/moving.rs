@@ -24,6 +24,17 @@ impl Store {
         keys::replace(folder, URL_FILE, url).map_err(keys::at(folder))
     }
 
+    /// Gives a state folder a new address, or password, for the database that it has.
+    pub fn repoint(home: &Path, url: &str) -> Result<()> {
+        if keys::read(&home.join(URL_FILE))?.is_some_and(|known| known.trim() == url) {
+            return Ok(());
+        }
+        if Db::postgres(url)?.one::<String>("SELECT '' FROM operations LIMIT 1", &[])?.is_none() {
+            return Err(Error::Database("that database is empty, and this folder has its state in another".into()));
+        }
+        keys::replace(home, URL_FILE, url).map_err(keys::at(home))
+    }
+
     /// The public keys come last, and so cover whatever the others were signed with.
     fn copy_keys(&self, folder: &Path) -> Result<()> {
         let copy = |name| {

@@ -11,11 +11,23 @@ pub fn with_loopback_only(test: impl FnOnce()) {
         assert!(routes.lines().skip(1).all(|route| route.starts_with("lo\t")), "there is a way out:\n{routes}");
         return test();
     }
+    run_again(&["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"], INSIDE);
+}
+
+/// Runs the calling test under `wrapper`, with `variable` set.
+pub(crate) fn run_again(wrapper: &[&str], variable: &str) {
     let name = std::thread::current().name().expect("tests run on named threads").to_owned();
-    let mut command = Command::new("bwrap");
-    command.args(["--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]).arg(std::env::current_exe().unwrap());
+    let mut command = Command::new(wrapper[0]);
+    command.args(&wrapper[1..]).arg(std::env::current_exe().unwrap());
     let output =
-        command.args(["--exact", &name, "--nocapture"]).env(INSIDE, "1").output().expect("bubblewrap is installed");
+        command.args(["--exact", &name, "--nocapture"]).env(variable, "1").output().expect("the wrapper is installed");
     let said = format!("{}{}", String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && said.contains(" 1 passed"), "{}", said.replace("test result", "inner result"));
+    println!("{}", said.replace("test result", "inner result"));
+}
+
+/// The words that run a program as someone other than root, who owns the same files.
+pub(crate) fn as_ordinary_user() -> &'static [&'static str] {
+    let is_root = std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) == 0;
+    if is_root { &["unshare", "--map-user=65534", "--map-group=65534"] } else { &["env"] }
 }

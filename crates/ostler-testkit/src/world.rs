@@ -39,6 +39,8 @@ pub struct World {
     pub repo: PathBuf,
     pub program: PathBuf,
     pub environment: BTreeMap<String, String>,
+    /// Set where `TEST_STORE=postgres` runs the suite on that store.
+    postgres: Option<crate::Postgres>,
 }
 
 /// A finished command.
@@ -70,7 +72,9 @@ impl World {
             ("GIT_CONFIG_NOSYSTEM".into(), "1".into()),
             ("LANG".into(), "C.UTF-8".into()),
         ]);
-        let world = Self { _folder: folder, repo: root.join("my repo"), root, program: program.into(), environment };
+        let postgres = (variable("TEST_STORE").as_deref() == Some("postgres")).then(crate::Postgres::start);
+        let mut world =
+            Self { postgres, _folder: folder, repo: root.join("my repo"), root, program: program.into(), environment };
         world.write(
             "../home/.gitconfig",
             "[user]\nname = Test\nemail = test@example.com\n[protocol \"file\"]\nallow = always\n",
@@ -78,7 +82,24 @@ impl World {
         fs::create_dir_all(&world.repo).unwrap();
         world.sh("git init -q -b main");
         world.commit(files);
+        world.keep_store_in("state");
+        if crate::containers::is_wanted() {
+            crate::containers::furnish(&mut world);
+        }
         world
+    }
+
+    /// Gives the suite's PostgreSQL, if it has one, to this state folder and no other.
+    pub fn keep_store_in(&self, folder: &str) {
+        let _ = fs::remove_file(self.root.join("state/store-url"));
+        self.postgres.iter().for_each(|postgres| self.write(&format!("../{folder}/store-url"), &postgres.url()));
+    }
+
+    /// For a test that opens SQLite's file itself.
+    pub fn on_sqlite(mut self) -> Self {
+        self.postgres = None;
+        self.keep_store_in("state");
+        self
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
@@ -198,6 +219,9 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         let _ = self.command(&self.program).current_dir("/").args(["daemon", "stop"]).output();
+        if crate::containers::is_wanted() {
+            crate::containers::clear(self);
+        }
         let _ = Command::new("chmod").args(["-R", "u+rwX"]).arg(&self.root).output();
     }
 }

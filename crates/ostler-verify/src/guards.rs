@@ -8,7 +8,7 @@ use globset::GlobSet;
 use ostler_core::verdict::{Finding, FindingKind};
 use ostler_git::Change;
 
-use crate::settings::compile_globs;
+use crate::settings::{self, Settings, compile_globs, parse_toml};
 use crate::{Leak, LeakScan, Project, Result, Verifier, is_code, pattern};
 
 /// Files that run code or steer an agent outside any sandbox, or that decide how changes are judged.
@@ -113,11 +113,22 @@ impl Verifier {
                 None
             }
         };
-        Ok(changes.iter().filter_map(judge).collect())
+        Ok(changes.iter().filter_map(judge).chain(self.guard_settings(changes).await?).collect())
+    }
+
+    /// A settings file that cannot be read would keep every later change from being verified, its own repair included.
+    async fn guard_settings(&self, changes: &[Change]) -> Result<Option<Finding>> {
+        let written =
+            changes.iter().filter(|change| change.path == Path::new(settings::FILE)).flat_map(|change| &change.after);
+        let text = self.mirror.read(&Vec::from_iter(written.map(|entry| &entry.id))).await?.pop().flatten();
+        let fault = text.and_then(|text| {
+            parse_toml::<Settings>(settings::FILE, &text).and_then(|settings| settings.check_patterns()).err()
+        });
+        Ok(fault.map(|fault| Finding::new(FindingKind::CheckFailed, "the new settings", fault.to_string())))
     }
 
     /// Looks at every commit, since a secret that a later commit removes still lands in the history.
-    pub(crate) async fn guard_secrets(&self, project: &Project, head: &str) -> Result<Vec<Finding>> {
+    pub async fn guard_secrets(&self, project: &Project, head: &str) -> Result<Vec<Finding>> {
         let (included, mut scan) = (self.included_files(project).await?, LeakScan::default());
         let also = |file: &str, line: &str| {
             let is_included = included.contains(Path::new(file)).then_some("a file that .worktreeinclude brought in");
@@ -130,7 +141,7 @@ impl Verifier {
             );
             Finding::new(FindingKind::Secret, file.unwrap_or("the commit message".into()), detail)
         };
-        Ok(scan.found.into_iter().map(finding).collect())
+        Ok(scan.found.into_iter().map(finding).chain(self.secrets_found.clone()).collect())
     }
 
     /// `changes` are those to code that is not a test.

@@ -36,7 +36,7 @@ use ostler_git::{Identity, Mirror, UserRepo};
 use ostler_record::Redactor;
 use ostler_sandbox::Sandbox;
 pub use project::Project;
-pub use settings::{Check, Limits, Payloads, RecordSettings, Span, compile_globs, parse_toml};
+pub use settings::{Check, Limits, Payloads, RecordSettings, Span, Venue, compile_globs, parse_toml};
 pub use verify::{Oracle, Request};
 pub use workspace::{Finished, Placement, Workspace};
 
@@ -73,6 +73,8 @@ pub struct Verifier {
     /// Hosts that a setup step may reach, beyond the public registries.
     pub registries: Vec<String>,
     pub redactor: Redactor,
+    /// On a worker, which is never told the user's secrets: what its server found of them in the change.
+    pub secrets_found: Vec<ostler_core::verdict::Finding>,
     pub shared: Arc<Shared>,
 }
 

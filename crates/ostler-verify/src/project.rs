@@ -98,6 +98,11 @@ impl Project {
         self.files.iter().filter(|(_, entry)| entry.is_submodule())
     }
 
+    /// Its sandboxes take files from the user's checkout.
+    pub fn reaches_into_checkout(&self) -> bool {
+        self.submodules().next().is_some() || self.entry(".worktreeinclude").is_some()
+    }
+
     /// An `ostler.toml` that states these checks and this setup step.
     pub fn to_toml(&self) -> String {
         let mut file = toml::Table::new();

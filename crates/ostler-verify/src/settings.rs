@@ -26,6 +26,34 @@ pub(crate) struct Settings {
     pub limits: Limits,
     pub land: ostler_core::policy::Policy,
     pub record: RecordSettings,
+    pub sandbox: Venue,
+}
+
+impl Settings {
+    pub fn check_patterns(&self) -> Result<()> {
+        [&self.protected, &self.scope, &self.tests.include, &self.tests.exclude]
+            .into_iter()
+            .try_for_each(|patterns| compile_globs(patterns).map(drop))
+    }
+}
+
+/// Where a repository's sandboxes run.
+#[derive(Debug, Default, Clone, PartialEq, Eq, serde::Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Venue {
+    /// A container image, in place of the host's own system.
+    pub image: Option<String>,
+    /// The label of the workers that take them, on a server that has workers.
+    pub worker: Option<String>,
+}
+
+impl Venue {
+    /// That of `commit`, which must be the user's.
+    pub async fn at(mirror: &ostler_git::Mirror, commit: &str) -> Result<Self> {
+        let file = mirror.read(&[format!("{commit}:{FILE}")]).await?.pop().flatten().unwrap_or_default();
+        // A fault in the file is reported where all of it is read.
+        Ok(parse_toml::<Settings>(FILE, &file).unwrap_or_default().sandbox)
+    }
 }
 
 #[derive(Debug, Default, Clone, Copy, Deserialize)]

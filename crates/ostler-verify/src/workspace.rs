@@ -55,6 +55,14 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// Where to listen for all that `job` sends out. The path holds while the file stays open.
+    pub fn way_out<'a>(&'a self, job: &mut Job<'a>) -> std::io::Result<(fs::File, PathBuf)> {
+        // An earlier session in this workspace leaves its socket behind.
+        let _ = fs::remove_file(&self.socket);
+        job.gateway = Some(&self.socket);
+        short_socket_path(&self.socket)
+    }
+
     pub fn job(&self, argv: Vec<String>) -> Job<'_> {
         let job = Job::new(self.checkout.path(), &self.scratch, argv);
         Job { mounts: self.mounts.clone(), path_first: self.path_first.clone(), ..job }
@@ -244,10 +252,7 @@ impl Verifier {
     pub async fn connect<'a>(&self, workspace: &'a Workspace, job: &mut Job<'a>, policy: Policy) -> Result<Entrance> {
         let gateway = &self.shared.gateway;
         let entrance = if self.sandbox.is_isolated() {
-            // An earlier session in this workspace leaves its socket behind.
-            let _ = fs::remove_file(&workspace.socket);
-            job.gateway = Some(&workspace.socket);
-            let (_folder, socket) = short_socket_path(&workspace.socket)?;
+            let (_folder, socket) = workspace.way_out(job)?;
             gateway.open_socket(policy, &socket, GATEWAY_PORT)?
         } else {
             gateway.open_loopback(policy).await?

@@ -17,12 +17,29 @@ use crate::output::Output;
 use crate::places::{CONFIG_VARIABLE, Places};
 
 /// All that the daemon takes from the shell that happens to start it. Each run brings its own environment.
-const INHERITED: [&str; 7] =
-    ["XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "PATH", "HOME", "SSL_CERT_FILE", "SSL_CERT_DIR", "RUST_BACKTRACE"];
+const INHERITED: [&str; 10] = [
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "DOCKER_HOST",
+    "XDG_RUNTIME_DIR",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "PATH",
+    "HOME",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "RUST_BACKTRACE",
+];
 
 /// Has a server finish its requests, and start again.
 pub const RESTART: rustix::process::Signal = rustix::process::Signal::USR1;
 const LOOK_AROUND_EVERY: Duration = Duration::from_secs(30);
+
+/// What makes a daemon a team's server.
+pub struct Hosting {
+    pub serving: Serving,
+    pub dispatch: Option<std::sync::Arc<dyn ostler_engine::workers::Dispatch>>,
+    pub output: Output,
+}
 
 /// Identifies this very binary.
 pub fn build() -> Result<String> {
@@ -58,21 +75,26 @@ pub async fn run(places: &Places) -> Result<()> {
     be(places, try_lock(places)?.ok_or_else(|| taken(places))?, None).await
 }
 
-pub async fn be(places: &Places, _lock: File, serving: Option<(Serving, Output)>) -> Result<()> {
-    // This fails for a process that a shell started itself, and such a one is meant to stay in the foreground.
-    let _ = serving.is_none().then(rustix::process::setsid);
+pub fn raise_file_limit() {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(
         Resource::Nofile,
         rustix::process::Rlimit { current: files.maximum.map(|most| most.min(1 << 16)).max(files.current), ..files },
     );
+}
 
+pub async fn be(places: &Places, _lock: File, serving: Option<Hosting>) -> Result<()> {
+    // This fails for a process that a shell started itself, and such a one is meant to stay in the foreground.
+    let _ = serving.is_none().then(rustix::process::setsid);
+    raise_file_limit();
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (mut restart, program) = (signal(SignalKind::from_raw(RESTART.as_raw()))?, std::env::current_exe()?);
     let _ = std::fs::remove_file(places.socket());
-    let engine = Engine::start(&places.home, &places.config_file, &program).await?;
+    let engine =
+        Engine::start(&places.home, &places.config_file, &program, serving.as_ref().and_then(|it| it.dispatch.clone()))
+            .await?;
     let mut public = None;
-    if let Some((serving, output)) = serving {
+    if let Some(Hosting { serving, output, .. }) = serving {
         let listening = serving.bind(&places.home).await?;
         engine.host().await?;
         crate::team::announce(public.insert(listening), &engine, output).await;

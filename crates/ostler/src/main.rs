@@ -43,7 +43,8 @@ fn main() -> ExitCode {
     let output = output::Output { json: cli.json };
     let is_hook = matches!(cli.command, cli::Command::Attending(cli::Attending::Hook { .. }));
     let mut runtime = match cli.command {
-        cli::Command::Daemon(cli::Daemon::Run) | cli::Command::Team(cli::team::Team::Serve { .. }) => {
+        cli::Command::Daemon(cli::Daemon::Run)
+        | cli::Command::Team(cli::team::Team::Serve { .. } | cli::team::Team::Worker(_)) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         _ => tokio::runtime::Builder::new_current_thread(),

@@ -34,6 +34,8 @@ pub enum Scope {
     OrgAdmin,
     #[serde(rename = "metrics:read")]
     MetricsRead,
+    #[serde(rename = "worker")]
+    Worker,
 }
 
 impl Scope {
@@ -46,7 +48,7 @@ impl Scope {
         match self {
             Self::RepoRead | Self::MetricsRead => Role::Reader,
             Self::RepoWrite | Self::ChecksWrite => Role::Writer,
-            Self::RepoAdmin | Self::OrgAdmin => Role::Admin,
+            Self::RepoAdmin | Self::OrgAdmin | Self::Worker => Role::Admin,
         }
     }
 }

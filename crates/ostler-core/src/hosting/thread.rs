@@ -46,6 +46,8 @@ pub struct Offer {
     pub basis: String,
     /// The users who pushed its commits.
     pub pushers: Vec<String>,
+    /// How many remarks came before it was given this base. An approval among them was of another change.
+    pub retargeted_after: u64,
     pub merged: Option<Merged>,
     /// The verdict that was last made known, here and on a mirror's forge.
     pub posted: Option<String>,
@@ -83,7 +85,7 @@ impl Thread {
     pub fn decisions(&self, remarks: &[Remark]) -> (Vec<String>, Vec<String>) {
         let (mut approvers, mut objectors) = (Vec::new(), Vec::new());
         let Some(offer) = &self.offer else { return (approvers, objectors) };
-        for Remark { author: Person { user, agent, .. }, review, commit, .. } in remarks {
+        for Remark { author: Person { user, agent, .. }, review, commit, index, .. } in remarks {
             // An agent can object for its user, and can neither approve nor withdraw for them.
             let objects = match review {
                 Some(Review::ChangesRequested) => true,
@@ -93,7 +95,10 @@ impl Thread {
             [&mut approvers, &mut objectors].into_iter().for_each(|list| list.retain(|other| other != user));
             if objects {
                 objectors.push(user.clone());
-            } else if *user != self.author.user && !offer.pushers.contains(user) && commit.as_ref() == Some(&offer.head)
+            } else if *user != self.author.user
+                && !offer.pushers.contains(user)
+                && commit.as_ref() == Some(&offer.head)
+                && *index > offer.retargeted_after
             {
                 approvers.push(user.clone());
             }

@@ -243,7 +243,7 @@ impl Turn<'_> {
             self.apply(Trigger::OracleRejected);
         }
         if self.run.link == Link::Idle {
-            self.respawn("the daemon restarted while the tests awaited approval");
+            self.respawn("no harness was kept while the tests awaited approval");
         } else if let Some(id) = self.stop_waiting() {
             self.step.effects.push(Effect::Reply(Frame::reply(id, GateReply { approved, edited_test_files }).into()));
         }

@@ -99,6 +99,8 @@ pub enum Input {
     Governed(Fact),
     Marked(Box<SignedMark>),
     Tick,
+    /// The harness has gone with its worker, and what it had not saved is lost.
+    Orphaned,
     /// The previous driver died, and with it any keys that the run needs.
     Restarted {
         needs_key: bool,
@@ -331,7 +333,8 @@ impl Turn<'_> {
                 self.run.marks.push(*signed);
             }
             Input::Tick => self.tick(),
-            Input::Restarted { needs_key } => self.restarted(needs_key),
+            Input::Orphaned => self.restarted(false, "its worker was lost"),
+            Input::Restarted { needs_key } => self.restarted(needs_key, "the daemon restarted"),
             Input::Saved(save) => self.saved(save),
         }
         Ok(())
@@ -463,7 +466,7 @@ impl Turn<'_> {
         }
     }
 
-    fn restarted(&mut self, needs_key: bool) {
+    fn restarted(&mut self, needs_key: bool, why: &str) {
         let (spend, agent) = (self.run.reserved, self.run.order.agent.clone());
         self.charge(spend, Charge { agent, model: "unknown".into(), spend, estimated: true });
         self.run.waiting = None;
@@ -475,7 +478,7 @@ impl Turn<'_> {
                 self.apply(Trigger::Start);
                 self.end(Reason::NeedsKey, NEEDS_KEY);
             }
-            (Link::Live(_) | Link::Delivered, _) => self.respawn("the daemon restarted"),
+            (Link::Live(_) | Link::Delivered, _) => self.respawn(why),
             (_, Phase::Queued) => self.step.effects.push(Effect::Admit),
             (_, Phase::Checking | Phase::MergeCheck) => self.step.effects.push(Effect::Verify),
             (_, Phase::PrOpen) => self.step.effects.push(Effect::Publish),

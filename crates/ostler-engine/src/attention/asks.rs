@@ -1,17 +1,17 @@
 //! Requests that wait for a person's answer, and the answer's way back.
 
 use std::collections::HashMap;
-use std::path::Path;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ostler_core::attention::{Level, Signal, State, Watch};
 use ostler_core::run::{WaitCause, Waiting};
 use ostler_core::supervisor::{Event, Input};
-use ostler_sandbox::{read_untrusted, write_within};
+
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::context::Context;
 use crate::driver::Driver;
@@ -19,10 +19,7 @@ use crate::session::Session;
 use crate::{Engine, Problem, Result, lock, now};
 
 /// How long an agent may take to confirm an answer.
-const DELIVERY_WAIT: Duration = Duration::from_secs(5);
-const LOOK_EVERY: Duration = Duration::from_millis(200);
-/// Each one alerts a person, and stops the run's clock.
-const ASKS_PER_SESSION_MAX: usize = 20;
+pub(crate) const DELIVERY_WAIT: Duration = Duration::from_secs(5);
 pub(super) const PROMPT_BYTES_MAX: usize = 4000;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +114,11 @@ impl Engine {
         if is_answered { self.close_ask(id, Stage::Delivered) } else { Ok(()) }
     }
 
+    /// Its asker no longer waits on it.
+    pub(crate) fn settle_ask(&self, id: &str, is_taken: bool) -> Result<()> {
+        if is_taken { self.confirm(id) } else { Ok(()) }.and(self.close_ask(id, Stage::Lapsed))
+    }
+
     pub(super) async fn deliver(&self, id: &str, answer: Answer) -> Result<()> {
         let stale = || Problem::refused(format!("{id} has been answered already, or has timed out"));
         let stage = lock(&self.asks.open).get(id).ok_or_else(stale)?.1.clone();
@@ -139,69 +141,38 @@ impl Engine {
 }
 
 impl Driver {
-    /// Puts what the agent asks in the inbox, for as long as it is polled.
-    pub(crate) async fn serve_asks(
+    /// Puts a request of the run's agent in the inbox, if it `may_ask`. Gives its id, and the answer if one comes.
+    pub(crate) async fn ask_a_person(
         self: &Arc<Self>,
         context: &Context,
         session: &Session,
-        folder: &Path,
-    ) -> std::convert::Infallible {
-        let (engine, row, request) = (&self.engine, self.run().order.id, folder.join(AskFile::REQUEST));
-        let mut count = 0;
-        loop {
-            sleep(LOOK_EVERY).await;
-            let Some(asked) =
-                read_untrusted(&request, 1 << 20).ok().and_then(|text| serde_json::from_str::<AskFile>(&text).ok())
-            else {
-                continue;
-            };
-            let prompt = super::hooks::bounded(&context.redact(&asked.prompt));
-            let (id, level) =
-                (engine.open_ask(&row), if asked.is_permission { Level::Permission } else { Level::Input });
-            let _lapse = Lapse(engine, &id);
-            count += 1;
-            let mut answer = None;
-            if count <= ASKS_PER_SESSION_MAX
-                && engine
-                    .signal(&row, Signal::Asked { id: id.clone(), key: id.clone(), level, prompt: prompt.clone() })
-                    .is_ok()
-            {
-                self.tell(Input::Waiting(Some(Waiting {
-                    cause: WaitCause::Question,
-                    detail: format!("the agent asks: {prompt}"),
-                    until: None,
-                })));
-                answer = engine.await_answer(&id, context.config.attention.wait_in_runs()).await;
-                self.tell(Input::Waiting(None));
-            }
-            let text = serde_json::json!(answer).to_string();
-            session.record(vec![ostler_record::Event::new(
-                ostler_record::Kind::Message,
-                Default::default(),
-                "answer",
-                format!("{prompt}\n{text}"),
-            )]);
-            let _ = std::fs::remove_file(&request);
-            let _ = write_within(folder, AskFile::ANSWER.as_ref(), &mut text.as_bytes(), 0o644);
-            let taken = async {
-                while folder.join(AskFile::ANSWER).symlink_metadata().is_ok() {
-                    sleep(LOOK_EVERY / 20).await;
-                }
-            };
-            // An agent may take its answer and end at once.
-            let _confirm = Confirm(engine, &id, folder);
-            let _ = timeout(DELIVERY_WAIT, taken).await;
+        asked: AskFile,
+        may_ask: bool,
+    ) -> (String, Option<Answer>) {
+        let (engine, row, prompt) =
+            (&self.engine, self.run().order.id, super::hooks::bounded(&context.redact(&asked.prompt)));
+        let (id, level) = (engine.open_ask(&row), if asked.is_permission { Level::Permission } else { Level::Input });
+        let mut answer = None;
+        if may_ask
+            && engine
+                .signal(&row, Signal::Asked { id: id.clone(), key: id.clone(), level, prompt: prompt.clone() })
+                .is_ok()
+        {
+            self.tell(Input::Waiting(Some(Waiting {
+                cause: WaitCause::Question,
+                detail: format!("the agent asks: {prompt}"),
+                until: None,
+            })));
+            answer = engine.await_answer(&id, context.config.attention.wait_in_runs()).await;
+            self.tell(Input::Waiting(None));
         }
-    }
-}
-
-/// Confirms a request whose answer has been taken from its folder.
-struct Confirm<'a>(&'a Engine, &'a str, &'a Path);
-
-impl Drop for Confirm<'_> {
-    fn drop(&mut self) {
-        if std::fs::remove_file(self.2.join(AskFile::ANSWER)).is_err() {
-            let _ = self.0.confirm(self.1);
-        }
+        let text = format!("{prompt}\n{}", serde_json::json!(answer));
+        session.record(vec![ostler_record::Event::new(
+            ostler_record::Kind::Message,
+            Default::default(),
+            "answer",
+            text,
+        )]);
+        (id, answer)
     }
 }

@@ -9,8 +9,8 @@ mod silences;
 use std::sync::Arc;
 
 pub(crate) use alerts::Webhook;
-pub(crate) use asks::Asks;
 pub use asks::{Answer, AskFile};
+pub(crate) use asks::{Asks, DELIVERY_WAIT};
 pub use hooks::{HookReply, HookRequest};
 use ostler_core::attention::{Attention, Level, Signal, State, Watch};
 use ostler_core::lifecycle::Phase;

@@ -5,23 +5,23 @@ use std::path::Path;
 use ostler_core::governed::{Assessment, Fact, Governance, Opinion, Role, Sealed, Stage as Step, Validation};
 use ostler_core::name_of;
 use ostler_core::run::Reason;
-use ostler_core::supervisor::Input;
 use ostler_core::verdict::CheckStatus;
 use ostler_protocol::{Brief, Empty, ReviewFinding, method};
 
 use super::review::Reading;
 use super::stage::Stage;
 use super::{Flow, Harness};
+use crate::driver::Notice;
 
 const CITATIONS_MAX: usize = 20;
 
 impl Harness<'_> {
     pub(super) fn governance(&self) -> Governance {
-        *self.driver.run().governance.unwrap_or_default()
+        *self.office.run().governance.unwrap_or_default()
     }
 
-    pub(super) fn learn(&self, fact: Fact) -> Flow<()> {
-        Ok(self.driver.feed(Input::Governed(fact))?)
+    pub(super) async fn learn(&self, fact: Fact) -> Flow<()> {
+        Ok(self.office.report(Notice::Governed(fact)).await?)
     }
 
     pub(super) fn last_session(&self, role: Role) -> String {
@@ -48,17 +48,17 @@ impl Harness<'_> {
     }
 
     pub(super) async fn seal(&self) -> Flow<()> {
-        if self.driver.run().sealed().is_none() {
+        if self.office.run().sealed().is_none() {
             self.enter(Step::Seal).await?;
-            let commit = self.driver.run().work.head;
-            self.learn(Fact::Sealed { tree: self.context.verifier.mirror.tree_of(&commit).await?, commit })?;
+            let commit = self.office.run().work.head;
+            self.learn(Fact::Sealed { tree: self.context.verifier.mirror.tree_of(&commit).await?, commit }).await?;
         }
         if self.sealed()?.validation.is_none() { self.enter(Step::Validate).await } else { Ok(()) }
     }
 
     fn sealed(&self) -> Flow<Sealed> {
         Ok(self
-            .driver
+            .office
             .run()
             .sealed()
             .cloned()
@@ -74,7 +74,8 @@ impl Harness<'_> {
                 session: self.last_session(Role::Validator),
                 of: sealed.commit.clone(),
                 results,
-            }))?;
+            }))
+            .await?;
         }
         Ok(self.sealed()?.validation.is_some_and(|validation| validation.results.iter().all(|result| result.passed)))
     }
@@ -155,7 +156,7 @@ impl Harness<'_> {
             let open = Vec::from_iter(self.governance().open_blockers().cloned());
             let (findings, resolved) = self.review(Stage::Review, round, &open).await?;
             let opinion = Opinion { session: self.last_session(Role::Reviewer), of: self.sealed()?.commit, findings };
-            self.learn(Fact::Reviewed { opinion, resolved })?;
+            self.learn(Fact::Reviewed { opinion, resolved }).await?;
         }
         Ok((
             self.sealed()?.review.map(|review| review.findings).unwrap_or_default(),

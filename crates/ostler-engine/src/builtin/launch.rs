@@ -1,29 +1,23 @@
 //! Starts one agent process in a workspace.
 
 use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
 use ostler_agents::Setting;
 use ostler_core::run::Run;
-use ostler_core::supervisor::Input;
 use ostler_gateway::Policy;
 use ostler_protocol::Brief;
 use ostler_record::{Event, Kind, Status};
-use ostler_sandbox::{Access, Mount, write_within};
+use ostler_sandbox::{Access, Job, Mount, write_within};
 use ostler_verify::Workspace;
 
 use super::prompts::{self, Situation};
 use super::stage::{FINDINGS_FILE, SUMMARY_FILE, Stage};
 use super::watch::Ending;
-use super::{Flow, Harness};
+use super::{Flow, Harness, Office};
 use crate::agent::AgentChoice;
 use crate::attention::AskFile;
-use crate::login::SoftMeter;
-use crate::session::Session;
-
-/// How long a rate limit is waited out when another agent stands ready.
-const HOLD_MAX_WITH_FALLBACK: Duration = Duration::from_secs(10);
+use crate::driver::Notice;
+use crate::login::{Login, SoftMeter};
 
 /// How much of a predecessor's diff is quoted. The checkout has the rest.
 const DIFF_BYTES_QUOTED: usize = 32 << 10;
@@ -45,7 +39,7 @@ pub(super) struct Sitting<'a> {
 }
 
 impl Harness<'_> {
-    pub(super) async fn session(&self, run: &Run, sitting: &mut Sitting<'_>, session: &Arc<Session>) -> Flow<Ending> {
+    pub(super) async fn session(&self, run: &Run, sitting: &mut Sitting<'_>) -> Flow<Ending> {
         let (verifier, workspace, agent) = (&self.context.verifier, sitting.workspace, sitting.agent);
         let (sandbox, stage) = (&verifier.sandbox, ostler_core::name_of(sitting.stage));
         let exchange = sandbox.exchange(&workspace.scratch);
@@ -55,29 +49,22 @@ impl Harness<'_> {
         };
         sitting.steering_given = run.steering.len();
         if sitting.stage == Stage::Build {
-            self.driver.feed(Input::Steered(sitting.steering_given))?;
+            self.office.report(Notice::Steered(sitting.steering_given)).await?;
         }
         let handoff =
             run.taken_over_from.iter().map(|earlier| Event::new(Kind::Handoff, Status::Success, earlier, &agent.name));
-        session.record(handoff.chain([Event::new(Kind::Message, Status::Success, "prompt", &prompt)]).collect());
+        self.office.tell(Notice::Record(
+            handoff.chain([Event::new(Kind::Message, Status::Success, "prompt", &prompt)]).collect(),
+        ));
 
-        let (mut job, mut policy) = (workspace.job(Vec::new()), session.policy());
-        let login = agent.login(&self.driver.engine.home);
-        if let Some(login) = &login {
-            let hosts = login.subscription.hosts.iter().map(ToString::to_string).chain(policy.hosts).collect();
-            policy = Policy { upstreams: Vec::new(), hosts, ..policy };
-            job.mounts.push(Mount::new(
-                &login.folder,
-                sandbox.home(&workspace.scratch).join(login.subscription.folder),
-                Access::Write,
-            ));
-        }
+        let (mut job, login) = (workspace.job(Vec::new()), self.login(agent));
+        job.mounts.extend(login.iter().map(|login| {
+            Mount::new(&login.folder, sandbox.home(&workspace.scratch).join(login.subscription.folder), Access::Write)
+        }));
         job.mounts
             .extend(agent.script_file(&verifier.repo.worktree).map(|file| Mount::new(&file, &file, Access::Read)));
-        if sitting.has_fallback {
-            policy.hold_max = HOLD_MAX_WITH_FALLBACK;
-        }
-        let entrance = verifier.connect(workspace, &mut job, policy).await?;
+        let entrance = self.connect(workspace, &mut job, sitting.has_fallback, login.as_ref()).await?;
+
         let inside = sandbox.workspace(workspace.checkout.path());
         let resume = sitting.agents_session.as_deref();
         let launch = agent.launch(&Setting {
@@ -108,11 +95,34 @@ impl Harness<'_> {
 
         let (process, asks) = (sandbox.spawn(job).await?, workspace.scratch.exchange());
         let ending = tokio::select! {
-            ending = self.watch(process, prompt, sitting, session) => ending,
-            never = self.driver.serve_asks(self.context, session, &asks) => match never {},
+            ending = self.watch(process, prompt, sitting) => ending,
+            never = super::asking::serve_asks(self.office, &asks) => match never {},
         };
         drop(entrance);
         ending
+    }
+
+    pub(super) fn login(&self, agent: &AgentChoice) -> Option<Login> {
+        agent.login(&self.office.here()?.driver.engine.home)
+    }
+
+    /// Gives `job` a way to the gateway, for as long as the result is kept.
+    async fn connect<'a>(
+        &self,
+        workspace: &'a Workspace,
+        job: &mut Job<'a>,
+        has_fallback: bool,
+        login: Option<&Login>,
+    ) -> crate::Result<Box<dyn Send>> {
+        let mut policy = match self.office {
+            Office::Here(post) => post.policy(has_fallback)?,
+            Office::There(uplink) => return Ok(Box::new(uplink.connect(workspace, job, has_fallback).await?)),
+        };
+        if let Some(login) = login {
+            let hosts = login.subscription.hosts.iter().map(ToString::to_string).chain(policy.hosts).collect();
+            policy = Policy { upstreams: Vec::new(), hosts, ..policy };
+        }
+        Ok(Box::new(self.context.verifier.connect(workspace, job, policy).await?))
     }
 
     async fn full_prompt(&self, run: &Run, sitting: &Sitting<'_>, exchange: &Path) -> Flow<String> {

@@ -2,9 +2,11 @@
 //!
 //! It speaks the harness protocol like any other, over a channel in memory. The supervisor bounds its loop.
 
+mod asking;
 mod governed_prompts;
 mod judging;
 mod launch;
+mod office;
 mod peer;
 mod planning;
 mod prompts;
@@ -23,10 +25,11 @@ use ostler_protocol::{
     TestClaim, UnitEvent, UnitOutcome, UnitResult, WorkOrder, method,
 };
 
+pub(crate) use self::office::Office;
 use self::peer::Peer;
 use self::stage::Stage;
 use crate::context::Context;
-use crate::driver::{Driver, Wire};
+use crate::driver::{Notice, Query, Wire};
 use crate::{Problem, Result};
 
 /// Why the harness stops before its result.
@@ -46,15 +49,15 @@ impl<E: Into<Problem>> From<E> for Stop {
 type Flow<T> = std::result::Result<T, Stop>;
 
 struct Harness<'a> {
-    driver: &'a Arc<Driver>,
+    office: &'a Office,
     context: &'a Arc<Context>,
     peer: &'a Peer,
     order: WorkOrder,
 }
 
-pub(crate) async fn run(driver: &Arc<Driver>, context: &Arc<Context>, wire: Wire) -> Result<()> {
+pub(crate) async fn run(office: &Office, context: &Arc<Context>, wire: Wire) -> Result<()> {
     let Some((peer, order)) = Peer::greet(wire, context.verifier.sandbox.is_isolated()).await else { return Ok(()) };
-    let result = match (Harness { driver, context, peer: &peer, order }).work().await {
+    let result = match (Harness { office, context, peer: &peer, order }).work().await {
         Ok(result) => result,
         Err(Stop::AgentFailed(detail)) => UnitResult {
             outcome: UnitOutcome::Failed,
@@ -72,7 +75,7 @@ impl Harness<'_> {
     async fn work(&self) -> Flow<UnitResult> {
         self.peer.observe(Observation::Provisioned).await;
         let Empty {} = self.peer.ask(method::PREPARE, Empty {}).await?;
-        let is_governed = self.driver.run().governance.is_some();
+        let is_governed = self.office.run().governance.is_some();
         if !self.order.resume.is_some_and(|resume| resume.oracle_frozen) {
             while !(if is_governed { self.plan().await? } else { self.specify().await? }) {}
         }
@@ -94,7 +97,7 @@ impl Harness<'_> {
                 }
                 _ => continue,
             }
-            let (findings, open) = match self.driver.run().order.quick {
+            let (findings, open) = match self.office.run().order.quick {
                 true => (Vec::new(), 0),
                 false if is_governed => self.review_sealed(round).await?,
                 false => (self.review(Stage::Review, round, &[]).await?.0, 0),
@@ -113,15 +116,15 @@ impl Harness<'_> {
 
     /// Has tests written and frozen. False if a person turned them down.
     async fn specify(&self) -> Flow<bool> {
-        let order = self.driver.run().order;
+        let order = self.office.run().order;
         if order.quick {
             self.peer.observe(Observation::OracleFrozen { test_files: Vec::new(), needs_approval: false }).await;
             return Ok(true);
         }
         let brief: Brief = self.peer.ask(method::BRIEF, Empty {}).await?;
         let (_, summary) = self.run_stage(Stage::Spec, &brief).await?;
-        let (head, project) = (self.driver.run().work.head, self.context.base_project(&order.base_branch).await?);
-        self.driver.set_step(Some("trying the new tests".into()));
+        let (head, project) = (self.office.run().work.head, self.context.base_project(&order.base_branch).await?);
+        self.office.tell(Notice::Step(Some("trying the new tests".into())));
         let spec = self.while_alive(self.context.verifier.review_spec(&project, &order.start, &head)).await??;
         let needs_approval = !spec.changed_expectations.is_empty();
         self.peer.observe(Observation::OracleFrozen { test_files: spec.files.clone(), needs_approval }).await;
@@ -144,12 +147,11 @@ impl Harness<'_> {
 
     async fn build(&self) -> Flow<()> {
         let brief: Brief = self.peer.ask(method::BRIEF, Empty {}).await?;
-        let run = self.driver.run();
-        if let Some(place) = run.order.group.as_ref().filter(|_| run.is_member(SPLITTING)) {
-            let (engine, id) = (&self.driver.engine, &place.group);
-            if !engine.has_lanes(id)? {
-                self.product(Stage::Split, &[], |text| async move {
-                    Ok(engine.take_lanes(id, &self.context.redact(&text)).await?)
+        let run = self.office.run();
+        if run.is_member(SPLITTING) {
+            if !self.office.ask::<bool>(Query::HasLanes).await? {
+                self.product::<(), _>(Stage::Split, &[], |text| async move {
+                    Ok(self.office.ask(Query::Lanes(text)).await?)
                 })
                 .await?;
             }
@@ -166,7 +168,7 @@ impl Harness<'_> {
     fn delivery(&self) -> UnitResult {
         let evidence = Evidence {
             branch: self.order.branch.clone(),
-            head_sha: self.driver.run().work.head,
+            head_sha: self.office.run().work.head,
             delivery: Delivery::Saved,
             test: TestClaim { command: self.order.test_cmd.clone(), exit_code: 0 },
             oracle_hash: None,
@@ -191,6 +193,6 @@ impl Harness<'_> {
 
     /// How often the supervisor is told that things are moving.
     fn pulse(&self) -> std::time::Duration {
-        std::time::Duration::from_millis((self.driver.run().caps.stall_ms / 4).clamp(10, 10_000))
+        std::time::Duration::from_millis((self.office.run().caps.stall_ms / 4).clamp(10, 10_000))
     }
 }

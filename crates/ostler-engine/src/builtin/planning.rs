@@ -9,6 +9,7 @@ use ostler_verify::compile_globs;
 use super::review::Reading;
 use super::stage::Stage;
 use super::{Flow, Harness, Stop};
+use crate::driver::Notice;
 use crate::governed::parse_plan;
 
 /// How often a plan is written before a person is asked whether to go on.
@@ -22,14 +23,14 @@ impl Harness<'_> {
             if self.governance().tests_commit.is_none() {
                 self.enter(Step::Plan).await?;
                 let plan = self.write_plan(brief).await?;
-                self.learn(Fact::Planned { plan: plan.into(), tests_commit: self.driver.run().work.head })?;
+                self.learn(Fact::Planned { plan: plan.into(), tests_commit: self.office.run().work.head }).await?;
             }
             if self.governance().plan_review.is_none() {
                 self.enter(Step::PlanReview).await?;
                 let (findings, _) = self.review(Stage::PlanReview, 1, &[]).await?;
                 let (session, of) =
                     (self.last_session(Role::PlanReviewer), self.governance().plan_digest().unwrap_or_default());
-                self.learn(Fact::PlanReviewed(Opinion { session, of, findings }))?;
+                self.learn(Fact::PlanReviewed(Opinion { session, of, findings })).await?;
             }
             let Governance { plan_review, is_given, .. } = self.governance();
             match Vec::from_iter(plan_review.iter().flat_map(Opinion::blockers)) {
@@ -40,7 +41,7 @@ impl Harness<'_> {
                         format!("the plan's reviewer blocks it\n{}", objections.join("\n")),
                     ));
                 }
-                objections => self.learn(Fact::Returned { objections })?,
+                objections => self.learn(Fact::Returned { objections }).await?,
             }
         }
         let objections = self.governance().objections.join("\n");
@@ -61,14 +62,14 @@ impl Harness<'_> {
                 .product(Stage::Plan, &Vec::from_iter(brief.corrections.into_iter().chain(objections)), read)
                 .await;
         };
-        if self.absent_tests(&given).await?.is_some() || self.driver.run().work.draft.is_some() {
+        if self.absent_tests(&given).await?.is_some() || self.office.run().work.draft.is_some() {
             self.run_stage(Stage::Spec, &brief).await?;
         }
         self.complete(given).await?.map_err(|fault| self.stop(Reason::PlanRefused, fault))
     }
 
     async fn absent_tests<'p>(&self, plan: &'p Plan) -> Flow<Option<&'p String>> {
-        let files = self.context.verifier.mirror.files(&self.driver.run().work.head).await?;
+        let files = self.context.verifier.mirror.files(&self.office.run().work.head).await?;
         let is_absent =
             |pattern: &&String| !compile_globs(&[pattern]).is_ok_and(|set| files.keys().any(|path| set.is_match(path)));
         Ok(plan.tests.iter().find(is_absent))
@@ -76,7 +77,7 @@ impl Harness<'_> {
 
     /// Adds what is Ostler's to say: the base's checks, the roles and the toolchain.
     async fn complete(&self, mut plan: Plan) -> Reading<Plan> {
-        let (run, verifier) = (self.driver.run(), &self.context.verifier);
+        let (run, verifier) = (self.office.run(), &self.context.verifier);
         if let Some(pattern) = self.absent_tests(&plan).await? {
             return Ok(Err(format!("no file matches `{pattern}`, which the plan lists under `tests`")));
         }
@@ -108,12 +109,12 @@ impl Harness<'_> {
 
     pub(super) async fn toolchain(&self, plan: &Plan) -> Flow<String> {
         let verifier = &self.context.verifier;
-        let project = verifier.project(&self.driver.run().order.base).await?;
+        let project = verifier.project(&self.office.run().order.base).await?;
         Ok(self.while_alive(verifier.toolchain(&project, plan)).await??)
     }
 
     async fn ask_for_authorisation(&self) -> Flow<bool> {
-        let (run, verifier) = (self.driver.run(), &self.context.verifier);
+        let (run, verifier) = (self.office.run(), &self.context.verifier);
         let project = verifier.project(&run.order.base).await?;
         let spec = self.while_alive(verifier.review_spec(&project, &run.order.start, &run.work.head)).await??;
         let mut summary = self.governance().plan.map(|plan| self.one_line(&plan.summary)).unwrap_or_default();
@@ -127,7 +128,7 @@ impl Harness<'_> {
     }
 
     pub(super) fn stop(&self, reason: Reason, detail: String) -> Stop {
-        self.driver.interrupt(reason, detail);
+        self.office.tell(Notice::Interrupt(reason, detail));
         Stop::Told
     }
 }

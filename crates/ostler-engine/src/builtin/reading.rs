@@ -6,9 +6,10 @@ use ostler_record::Status;
 use ostler_sandbox::Line;
 use tokio::sync::mpsc;
 
+use super::Office;
 use crate::agent::AgentChoice;
 use crate::context::Context;
-use crate::session::Session;
+use crate::driver::Notice;
 
 pub(super) const LAST_WORDS_BYTES: usize = 2000;
 
@@ -47,8 +48,7 @@ impl Reading {
         }
     }
 
-    /// Gives what the agent is doing now, if that has changed.
-    pub fn store(&mut self, session: &Session, context: &Context) -> Option<String> {
+    pub async fn store(&mut self, office: &Office, context: &Context) -> crate::Result<()> {
         for (stream, name) in [(STDOUT, "stdout"), (STDERR, "stderr")] {
             let plain = std::mem::take(&mut self.plain[stream]);
             if !plain.trim().is_empty() {
@@ -59,8 +59,11 @@ impl Reading {
                 self.transcript.step = self.last_words[stream].lines().last().map(Into::into);
             }
         }
-        session.record(self.transcript.take_events());
         self.unstored_bytes = 0;
-        text::first_line(&context.redact(&self.transcript.step.take()?), 100)
+        office.report(Notice::Record(self.transcript.take_events())).await?;
+        if let Some(step) = self.transcript.step.take().and_then(|step| text::first_line(&context.redact(&step), 100)) {
+            office.tell(Notice::Step(Some(step)));
+        }
+        Ok(())
     }
 }

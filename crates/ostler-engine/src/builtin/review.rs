@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::stage::Stage;
 use super::{Flow, Harness, Stop};
+use crate::driver::Notice;
 
 /// Room for a thousand findings.
 const PRODUCT_BYTES_MAX: u64 = 1 << 20;
@@ -53,7 +54,7 @@ impl Harness<'_> {
             Stage::Validate => (Reason::ReviewMissing, "the change is not validated"),
             _ => (Reason::ReviewMissing, "the change is not reviewed"),
         };
-        self.driver.interrupt(reason, format!("{lack}: in {TRIES} tries, {}", fault.unwrap_or_default()));
+        self.office.tell(Notice::Interrupt(reason, format!("{lack}: in {TRIES} tries, {}", fault.unwrap_or_default())));
         Err(Stop::Told)
     }
 

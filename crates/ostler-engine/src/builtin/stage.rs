@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use ostler_core::governed::Role;
 use ostler_core::run::{Reason, Run, WaitCause, Waiting};
-use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_protocol::Brief;
 use ostler_sandbox::read_untrusted;
@@ -14,14 +13,17 @@ use tokio::sync::OwnedMutexGuard;
 use super::launch::Sitting;
 use super::watch::Ending;
 use super::{Flow, Harness, Stop};
+use crate::agent::AgentChoice;
+use crate::driver::{Notice, Query};
 use crate::login::{Login, SoftMeter};
 use crate::save::Saver;
-use crate::session::{Session, rate_limited};
+use crate::session::rate_limited;
+use ostler_core::supervisor::Input;
 
 pub(super) const FINDINGS_FILE: &str = "findings.json";
 pub(super) const SUMMARY_FILE: &str = "summary.txt";
 
-/// The checkout itself survives a crash. Autosaves are what lets `diff` show work in progress.
+/// A checkout survives a crash of the daemon, but not the loss of a worker. Autosaves also let `diff` show work in progress.
 const AUTOSAVE_EVERY: Duration = Duration::from_secs(15);
 
 /// Covers a daily quota. After this a person should decide.
@@ -69,31 +71,31 @@ impl Harness<'_> {
     /// Runs a stage to its end, and gives its workspace and its summary. Its work is saved whichever way it ends.
     pub(super) async fn run_stage(&self, stage: Stage, brief: &Brief) -> Flow<(Workspace, String)> {
         loop {
-            let (run, launch) = (self.driver.run(), self.driver.engine.launch(&self.order.unit_id)?);
-            let agent = launch.cast.get(&stage.role()).unwrap_or(&launch.agent);
-            let login = agent.login(&self.driver.engine.home);
+            let (agent, fallback): (AgentChoice, Option<AgentChoice>) =
+                self.office.ask(Query::Agents(stage.role())).await?;
+            let (run, login) = (self.office.run(), self.login(&agent));
             let _turn = self.take_turn_at(login.as_ref()).await?;
             let workspace = self.while_alive(self.workspace(&run, stage)).await??;
             let mut sitting = Sitting {
                 stage,
                 brief,
                 workspace: &workspace,
-                agent,
-                has_fallback: launch.fallback.is_some(),
+                agent: &agent,
+                has_fallback: fallback.is_some(),
                 meter: login.map(SoftMeter::new),
                 agents_session: None,
                 steering_given: 0,
                 last_words: None,
             };
-            let (reason, detail) = match (self.sit(&mut sitting).await?, &launch.fallback) {
+            let (reason, detail) = match (self.sit(&mut sitting).await?, &fallback) {
                 (Ending::Finished, _) => {
                     // A request that the agent left behind is part of what the run cost.
-                    self.while_alive(self.driver.budget.idle()).await?;
-                    if stage == Stage::Build && self.driver.run().work == run.work && run.work.draft.is_none() {
+                    self.while_alive(self.office.ask::<()>(Query::Idle)).await??;
+                    if stage == Stage::Build && self.office.run().work == run.work && run.work.draft.is_none() {
                         let words = sitting
                             .last_words
                             .map(|words| format!(" It said: {}", text::tail(&self.context.redact(&words), 600)));
-                        self.driver.tell(Input::Note(format!(
+                        self.office.tell(Notice::Note(format!(
                             "In attempt {} the agent changed nothing.{}",
                             run.attempts,
                             words.unwrap_or_default()
@@ -112,9 +114,8 @@ impl Harness<'_> {
                 ) => {
                     let why =
                         text::first_line(&self.context.redact(&words).replace('\n', ": "), 300).unwrap_or_default();
-                    self.driver
-                        .tell(Input::Note(format!("{} takes over from {}: {why}", other.name, launch.agent.name)));
-                    self.driver.hand_to(other.clone())?;
+                    self.office.tell(Notice::Note(format!("{} takes over from {}: {why}", other.name, agent.name)));
+                    self.office.report(Notice::HandOver).await?;
                     continue;
                 }
                 (Ending::Failed(words), None) => return Err(Stop::AgentFailed(words)),
@@ -123,7 +124,7 @@ impl Harness<'_> {
                     (Reason::ProviderFailed, words)
                 }
             };
-            self.driver.interrupt(reason, detail);
+            self.office.tell(Notice::Interrupt(reason, detail));
             return Err(Stop::Told);
         }
     }
@@ -132,31 +133,30 @@ impl Harness<'_> {
     async fn sit(&self, sitting: &mut Sitting<'_>) -> Flow<Ending> {
         let mut waited = Duration::ZERO;
         let (workspace, is_author) = (sitting.workspace, sitting.stage.is_author());
+        // What a worker has not sent in is never taken later, since another may have carried on.
+        let claims = is_author && self.office.here().is_some();
         loop {
-            let run = self.driver.run();
+            let run = self.office.run();
             let saver = Saver { context: self.context, run: &run, checkout: &workspace.checkout };
-            if is_author {
+            if claims {
                 workspace.checkout.claim(&run.order.id)?;
             }
-            let session =
-                Session::open(self.driver, self.context, &sitting.agent.name, &ostler_core::name_of(sitting.stage))?;
-            if run.governance.is_some() {
-                session.seat(sitting.stage.role())?;
-            }
+            let (agent, stage) = (sitting.agent.name.clone(), ostler_core::name_of(sitting.stage));
+            self.office.report(Notice::OpenSession { agent, stage, role: sitting.stage.role() }).await?;
             let ending = tokio::select! {
-                ending = self.session(&run, sitting, &session) => ending,
+                ending = self.session(&run, sitting) => ending,
                 () = self.autosave(&saver, &run), if is_author => unreachable!("autosaving never ends"),
             };
             let has_finished = matches!(ending, Ok(Ending::Finished));
             let saved = async {
                 let summary = has_finished.then(|| self.summary(workspace, &run, sitting.stage));
                 let (save, note) = saver.save(summary.as_deref()).await?;
-                self.driver.take_save(self.context, &session, save, has_finished).await?;
-                note.into_iter().for_each(|note| self.driver.tell(Input::Note(note.into())));
-                crate::Result::Ok(workspace.checkout.release()?)
+                self.office.save(save, has_finished).await?;
+                note.into_iter().for_each(|note| self.office.tell(Notice::Note(note.into())));
+                crate::Result::Ok(if claims { workspace.checkout.release() } else { Ok(()) }?)
             };
             let saved = if is_author { saved.await } else { Ok(()) };
-            session.close(has_finished).and(saved)?;
+            self.office.report(Notice::CloseSession { has_finished }).await.and(saved)?;
             match ending? {
                 Ending::Steered => {}
                 Ending::RateLimited { wait, detail }
@@ -171,8 +171,8 @@ impl Harness<'_> {
     }
 
     async fn take_turn_at(&self, login: Option<&Login>) -> Flow<Option<OwnedMutexGuard<()>>> {
-        let Some(login) = login else { return Ok(None) };
-        let mut turn = std::pin::pin!(self.driver.engine.shared.turn_at(login.folder.clone()));
+        let Some((login, post)) = login.zip(self.office.here()) else { return Ok(None) };
+        let mut turn = std::pin::pin!(self.context.verifier.shared.turn_at(login.folder.clone()));
         let turn = match futures_util::FutureExt::now_or_never(&mut turn) {
             Some(turn) => turn,
             None => {
@@ -188,22 +188,22 @@ impl Harness<'_> {
             .into());
         }
         login.clear()?;
-        self.driver.feed(Input::Unmetered)?;
+        post.driver.feed(Input::Unmetered)?;
         let note = "On a subscription the caps are soft, and the cost is an estimate at API prices, read from the agent's transcript.";
-        self.driver.tell(Input::Note(note.into()));
+        self.office.tell(Notice::Note(note.into()));
         Ok(Some(turn))
     }
 
     /// A visible wait, with the run's clocks stopped.
     async fn wait_for<T>(&self, waiting: Waiting, until: impl Future<Output = T>) -> Flow<T> {
-        self.driver.feed(Input::Waiting(Some(waiting)))?;
+        self.office.report(Notice::Waiting(Some(waiting))).await?;
         let value = self.while_alive(until).await?;
-        self.driver.feed(Input::Waiting(None))?;
+        self.office.report(Notice::Waiting(None)).await?;
         Ok(value)
     }
 
     async fn workspace(&self, run: &Run, stage: Stage) -> crate::Result<Workspace> {
-        self.driver.set_step(None);
+        self.office.tell(Notice::Step(None));
         let project = self.context.base_project(&run.order.base_branch).await?;
         let draft = run.work.draft.as_deref().filter(|_| stage.is_author());
         let placement = Placement {
@@ -221,9 +221,10 @@ impl Harness<'_> {
         loop {
             tokio::time::sleep(AUTOSAVE_EVERY).await;
             // Files change under it, so it can fail. The save at the end does not depend on it.
-            if let Ok(Some(save)) = saver.autosave(&last).await {
-                last = save.draft.clone().unwrap_or(last);
-                self.driver.tell(Input::Saved(save));
+            if let Ok(Some(save)) = saver.autosave(&last).await
+                && self.office.save(save.clone(), false).await.is_ok()
+            {
+                last = save.draft.unwrap_or(last);
             }
         }
     }

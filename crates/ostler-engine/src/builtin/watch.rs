@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use ostler_agents::{Outcome, Quota, acp};
-use ostler_core::supervisor::Input;
 use ostler_core::text;
 use ostler_sandbox::{Exit, Process};
 use tokio::sync::mpsc;
@@ -14,8 +13,9 @@ use super::launch::Sitting;
 use super::reading::{LAST_WORDS_BYTES, Reading, STDERR, STDOUT};
 use super::{Flow, Harness};
 use crate::agent::{AgentChoice, AgentKind};
+use crate::driver::{Notice, Query};
 use crate::now;
-use crate::session::{Alarm, Session};
+use crate::session::Alarm;
 
 /// How long an agent may linger after it has reported its result.
 const GRACE: Duration = Duration::from_secs(5);
@@ -50,13 +50,7 @@ async fn until(instant: Option<Instant>) {
 }
 
 impl Harness<'_> {
-    pub(super) async fn watch(
-        &self,
-        mut process: Process,
-        prompt: String,
-        sitting: &mut Sitting<'_>,
-        session: &Session,
-    ) -> Flow<Ending> {
+    pub(super) async fn watch(&self, mut process: Process, prompt: String, sitting: &mut Sitting<'_>) -> Flow<Ending> {
         let (agent, mut reading) = (sitting.agent, Reading::default());
         let mut dialogue = futures_util::future::Fuse::terminated();
         if let AgentKind::Acp(_) = agent.kind {
@@ -68,7 +62,7 @@ impl Harness<'_> {
             process.feed(prompt);
         }
         let (mut stdout, mut stderr) = process.output();
-        let (mut alarms, mut changes) = (session.alarm.subscribe(), self.driver.changes());
+        let mut changes = self.office.changes();
         changes.mark_changed();
         let (mut pulse, mut metering) = (tokio::time::interval(self.pulse()), tokio::time::interval(SOFT_METER_EVERY));
         let (mut open, mut heard, mut flush_at, mut linger_until) = ([true; 2], false, None, None);
@@ -85,18 +79,18 @@ impl Harness<'_> {
                     stop = is_running.then_some(None);
                 }
                 () = until(flush_at) => flush_at = None,
-                _ = metering.tick(), if sitting.meter.is_some() => self.meter_softly(sitting, session),
+                _ = metering.tick(), if sitting.meter.is_some() => self.meter_softly(sitting),
                 _ = pulse.tick() => {
                     // A tool call or a model request in flight is not silence.
-                    if std::mem::take(&mut heard) || reading.transcript.has_open_call() || self.driver.budget.is_busy() || session.take_activity() {
+                    if std::mem::take(&mut heard) || reading.transcript.has_open_call() || self.office.ask(Query::IsActive).await? {
                         self.peer.beat().await;
                     }
                 }
                 () = self.peer.closed(), if is_running => stop = Some(Some(Ending::Stopped)),
                 () = until(linger_until), if is_running => stop = Some(None),
-                Ok(()) = alarms.changed(), if is_running => stop = self.ending_for(alarms.borrow().clone(), agent).map(Some),
-                Ok(()) = changes.changed(), if is_running && sitting.stage.is_author() => {
-                    stop = (self.driver.steering_count() > sitting.steering_given).then_some(Some(Ending::Steered));
+                Ok(()) = changes.changed(), if is_running => {
+                    let is_steered = sitting.stage.is_author() && self.office.run().steering.len() > sitting.steering_given;
+                    stop = self.ending_for(self.office.alarm(), agent).or(is_steered.then_some(Ending::Steered)).map(Some);
                 }
             }
             match line {
@@ -111,7 +105,7 @@ impl Harness<'_> {
                 None => {}
             }
             if reading.unstored_bytes > 0 && (flush_at.is_none() || reading.unstored_bytes > BATCH_BYTES_MAX) {
-                reading.store(session, self.context).into_iter().for_each(|step| self.driver.set_step(Some(step)));
+                reading.store(self.office, self.context).await?;
                 tokio::task::yield_now().await;
             }
             if stop.is_some() {
@@ -127,8 +121,8 @@ impl Harness<'_> {
             reading.transcript.ended(turn.err().as_deref());
         }
         reading.transcript.close();
-        reading.store(session, self.context);
-        self.meter_softly(sitting, session);
+        reading.store(self.office, self.context).await?;
+        self.meter_softly(sitting);
         if reading.transcript.has_made_a_call() {
             sitting.agents_session = reading.transcript.session_id.clone();
         }
@@ -136,16 +130,18 @@ impl Harness<'_> {
             .into_iter()
             .find(|words| !words.is_empty())
             .cloned();
-        let stopped = (self.driver.run().is_stopping() && sitting.meter.is_none()).then_some(Ending::Stopped);
-        let alarmed = || self.ending_for(session.alarm.borrow().clone(), agent);
+        let last_failure = self.office.ask(Query::LastFailure).await?;
+        let stopped = (self.office.run().is_stopping() && sitting.meter.is_none()).then_some(Ending::Stopped);
+        let alarmed = || self.ending_for(self.office.alarm(), agent);
         Ok(cut_short
             .flatten()
             .or(stopped)
             .or_else(alarmed)
-            .unwrap_or_else(|| self.judge_exit(exit, &reading, agent, session)))
+            .unwrap_or_else(|| self.judge_exit(exit, &reading, agent, last_failure)))
     }
 
-    fn meter_softly(&self, sitting: &mut Sitting<'_>, session: &Session) {
+    fn meter_softly(&self, sitting: &mut Sitting<'_>) {
+        let Some(Ok(session)) = self.office.here().map(|post| post.session()) else { return };
         let news = sitting.meter.iter_mut().flat_map(|meter| meter.news(&self.context.config.prices));
         for (model, spent) in news {
             sitting
@@ -164,14 +160,20 @@ impl Harness<'_> {
             Alarm::KeyRefused(words) => agent.built_in().map(|_| {
                 // A key that stops working in mid-run must not cost the work that it has paid for.
                 let ending =
-                    if self.driver.run().spend.tokens() == 0 { Ending::Failed } else { Ending::ProviderFailed };
+                    if self.office.run().spend.tokens() == 0 { Ending::Failed } else { Ending::ProviderFailed };
                 ending(self.context.redact(&format!("the provider refused the API key (401): {words}")))
             }),
         }
     }
 
     /// An agent that reports its end is judged by that, whatever its exit status. Any other has only its exit status.
-    fn judge_exit(&self, exit: Exit, reading: &Reading, agent: &AgentChoice, session: &Session) -> Ending {
+    fn judge_exit(
+        &self,
+        exit: Exit,
+        reading: &Reading,
+        agent: &AgentChoice,
+        last_failure: Option<(u16, String)>,
+    ) -> Ending {
         let [stdout, stderr] = &reading.last_words;
         let reports_its_end =
             reading.dialogue.is_some() || agent.built_in().is_some_and(|agent| agent.reports_its_end());
@@ -187,11 +189,11 @@ impl Harness<'_> {
             return Ending::RateLimited { wait: stated.unwrap_or(QUOTA_WAIT.0).max(QUOTA_WAIT.1), detail: words };
         }
         if reading.dialogue.is_none() {
-            self.driver.tell(Input::ExitStatus(exit.0));
+            self.office.tell(Notice::ExitStatus(exit.0));
         }
         let status = if reading.dialogue.is_some() { String::new() } else { format!(" (exit status {})", exit.0) };
         let detail = |what: &str| format!("the agent {what}{status}\n{words}").trim_end().to_owned();
-        match (session.last_failure(), &reading.transcript.outcome) {
+        match (last_failure, &reading.transcript.outcome) {
             (Some((500.., _)), _) => Ending::ProviderFailed(detail("gave up on its provider")),
             (_, Outcome::Interrupted) if exit.was_killed() => Ending::Killed(detail("was killed")),
             (_, Outcome::Interrupted) if exit.success() => Ending::Killed(detail("ended without a result")),

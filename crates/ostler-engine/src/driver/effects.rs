@@ -89,11 +89,17 @@ impl Driver {
         let has_started = verifier.mirror.root().join(format!("started-{}", ostler_git::digest(setting)));
         let is_first = !has_started.exists() && !run.starts_regardless;
         self.set_step(Some(if is_first { "trying the checks on the base" } else { "installing dependencies" }.into()));
-        let unrunnable = verifier.prepare(&project, is_first).await?;
+        let is_sent_out = self.engine.sends_out(&context, &project.commit).await?;
+        let unrunnable = match (is_sent_out, is_first) {
+            (false, _) => verifier.prepare(&project, is_first).await?,
+            (true, true) => self.engine.try_base_on_a_worker(&context, &run.order.id, &project.commit).await?,
+            // A worker installs what it lacks when it needs it.
+            (true, false) => None,
+        };
         self.set_step(None);
         if unrunnable.is_none() && is_first {
             std::fs::write(has_started, "")?;
-        } else if unrunnable.is_none() {
+        } else if unrunnable.is_none() && !is_sent_out {
             let overlap = tokio::spawn(async move { context.verifier.prepare(&project, true).await });
             lock(&self.state).jobs.push(overlap.abort_handle());
         }
@@ -156,9 +162,9 @@ impl Driver {
             },
         };
         self.set_step(Some("running the checks in a fresh sandbox".into()));
-        let verdict = context.verifier.verify(&request).await;
+        let verdict = self.engine.judge(context, &order.id, &request).await;
         self.set_step(None);
-        Ok(verdict?)
+        verdict
     }
 
     /// A failure of Ostler's own pauses the run, and loses nothing.

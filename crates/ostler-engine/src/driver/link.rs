@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::Driver;
 use crate::context::Context;
-use crate::{Result, builtin, external, lock};
+use crate::{Problem, Result, builtin, external, lock};
+use ostler_record::Boundary;
 
 /// A harness that talks faster than the store can write is made to wait.
 const LINES_BUFFERED: usize = 16;
@@ -19,6 +20,16 @@ const LINES_BUFFERED: usize = 16;
 pub(crate) struct Wire {
     pub from_supervisor: mpsc::UnboundedReceiver<String>,
     pub to_supervisor: mpsc::Sender<String>,
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Parting {
+    /// It has gone, and its work is saved.
+    Exited,
+    /// Its worker was lost.
+    Lost,
+    /// Its worker was let go, while a person decides.
+    Released,
 }
 
 /// The supervisor's end. Dropping it closes the harness's input.
@@ -76,18 +87,26 @@ impl Driver {
         let conversation = self.clone().converse(link.ears.clone(), link.to_harness.downgrade(), orders);
         tokio::spawn(async move {
             // In a task of its own, so that even a panic ends in `Exited`.
-            match tokio::spawn(conversation).await {
-                Ok(Ok(())) => {}
-                Ok(Err(problem)) => driver.interrupt(Reason::HarnessLost, problem.in_full()),
-                Err(panic) => driver.interrupt(Reason::HarnessLost, panic.to_string()),
+            let ended = tokio::spawn(conversation).await.unwrap_or_else(|panic| Err(Problem::internal(panic)));
+            let parting = ended
+                .inspect_err(|problem| driver.interrupt(Reason::HarnessLost, problem.in_full()))
+                .unwrap_or(Parting::Exited);
+            let boundary = if parting == Parting::Lost { Boundary::Crash } else { Boundary::Pause };
+            if parting != Parting::Exited {
+                // A reply that was on its way is charged as it comes, and not at its worst.
+                driver.budget.idle().await;
+                lock(&driver.state).jobs.drain(..).for_each(|job| job.abort());
             }
-            let _ = driver.engine.stop_sessions(&driver.run().order.id, ostler_record::Boundary::Pause);
+            let _ = driver.engine.stop_sessions(&driver.run().order.id, boundary);
             {
                 let mut state = lock(&driver.state);
-                (state.link, state.permit) = (None, None);
+                state.link = None;
+                state.permit.take_if(|_| parting != Parting::Lost);
             }
             driver.set_step(None);
-            driver.tell(Input::Exited);
+            driver.tell(if parting == Parting::Exited { Input::Exited } else { Input::Orphaned });
+            let is_over = lock(&driver.state).link.is_none();
+            lock(&driver.posting).take_if(|_| is_over);
             drop(at_work);
         });
         link
@@ -98,18 +117,20 @@ impl Driver {
         ears: Arc<Ears>,
         to_harness: mpsc::WeakUnboundedSender<String>,
         orders: mpsc::UnboundedReceiver<String>,
-    ) -> Result<()> {
+    ) -> Result<Parting> {
         let context = self.context().await?;
         self.engine.ensure_space()?;
         self.salvage(&context).await?;
         if context.launch.accounts.is_some() && context.upstreams.is_empty() {
             self.interrupt(Reason::NeedsKey, NEEDS_KEY);
-            return Ok(());
+            return Ok(Parting::Exited);
         }
-        let Some(admitted) = ears.stopped.run_until_cancelled(self.admit(&context)).await else { return Ok(()) };
+        let Some(admitted) = ears.stopped.run_until_cancelled(self.admit(&context)).await else {
+            return Ok(Parting::Exited);
+        };
         if let Err(problem) = admitted {
             self.interrupt(Reason::DailyCap, problem.in_full());
-            return Ok(());
+            return Ok(Parting::Exited);
         }
         let order = self.run().order;
         let checks = context.base_project(&order.base_branch).await?.checks;
@@ -119,12 +140,15 @@ impl Driver {
         let greeting = lock(&ears.monitor).initialize(context.launch.agent.harness_command().is_none());
         if ears.stopped.is_cancelled() || to_harness.upgrade().is_none_or(|line| line.send(greeting.to_line()).is_err())
         {
-            return Ok(());
+            return Ok(Parting::Exited);
         }
         let work = async {
             match context.launch.agent.harness_command() {
-                Some(command) => external::run(&self, &context, command, &ears, orders).await,
-                None => self.converse_in_memory(&context, &ears, orders).await,
+                Some(command) => external::run(&self, &context, command, &ears, orders).await.map(|()| Parting::Exited),
+                None if self.goes_to_a_worker(&context).await? => {
+                    self.converse_with_worker(&context, &ears, orders).await
+                }
+                None => self.converse_in_memory(&context, &ears, orders).await.map(|()| Parting::Exited),
             }
         };
         tokio::select! {
@@ -146,7 +170,8 @@ impl Driver {
             }
         };
         self.feed(Input::Launched)?;
-        tokio::join!(builtin::run(self, context, Wire { from_supervisor, to_supervisor }), listen).0
+        let office = builtin::Office::Here(super::Post::new(self, context));
+        tokio::join!(builtin::run(&office, context, Wire { from_supervisor, to_supervisor }), listen).0
     }
 
     async fn watch_the_disk(self: &Arc<Self>) {

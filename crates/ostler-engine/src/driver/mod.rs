@@ -2,6 +2,7 @@
 
 mod effects;
 mod link;
+mod post;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -17,7 +18,8 @@ use ostler_sandbox::allowed_environment;
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
 
-pub(crate) use self::link::{Ears, Wire};
+pub(crate) use self::link::{Ears, Parting, Wire};
+pub(crate) use self::post::{Notice, Post, Query};
 use crate::admission::Permit;
 use crate::agent::AgentChoice;
 use crate::config::Config;
@@ -28,6 +30,8 @@ use crate::{Caller, Engine, Problem, Result, RunView, lock, now};
 pub(crate) struct Driver {
     pub engine: Arc<Engine>,
     pub budget: Arc<Budget>,
+    /// The job of a harness whose worker was lost, for the next harness to take over.
+    pub posting: Mutex<Option<crate::workers::Posting>>,
     pub salvaging: tokio::sync::Mutex<()>,
     /// Each harness and each effect in flight holds a copy.
     at_work: Arc<()>,
@@ -62,6 +66,7 @@ impl Engine {
             // Requests that a dead daemon left in flight are about to be charged.
             budget: Arc::new(Budget::new(limits(&run), run.spend.plus(run.reserved))),
             state: Mutex::new(State { run, link: None, permit: None, jobs: Vec::new(), timer: None, lost_touch: None }),
+            posting: Mutex::default(),
             salvaging: tokio::sync::Mutex::default(),
             at_work: Arc::default(),
             context: Mutex::default(),
@@ -254,10 +259,6 @@ impl Driver {
     pub async fn settled(&self) {
         let mut changes = self.changes();
         while !self.run().is_settled() && changes.changed().await.is_ok() {}
-    }
-
-    pub fn steering_count(&self) -> usize {
-        lock(&self.state).run.steering.len()
     }
 
     /// Makes `agent` the run's agent from its next session on.

@@ -11,7 +11,7 @@ use ostler_core::governed::{Condition, Export, Fact, Sealed};
 use ostler_core::run::Run;
 use ostler_core::sha256;
 use ostler_core::supervisor::Input;
-use ostler_git::Mirror;
+
 use ostler_sandbox::{remove_tree, write_within};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
@@ -76,7 +76,7 @@ impl Engine {
         let unwritable =
             |error: std::io::Error| Problem::refused(format!("{} cannot be written: {error}", folder.display()));
         fs::create_dir(staging).and_then(|()| fs::create_dir(staging.join(PAYLOAD))).map_err(unwritable)?;
-        let mirror = Mirror::open(&self.home.join("repos"), &self.launch(&run.order.id)?.site.repo)?;
+        let mirror = self.mirror(&self.launch(&run.order.id)?.site.repo)?;
         let descriptor = write_payload(&mirror, accepted(run)?, &staging.join(PAYLOAD)).await?;
         let (described, mut governance) =
             (format!("{:#}\n", json!(descriptor)), *run.governance.clone().unwrap_or_default());
@@ -126,7 +126,7 @@ fn staging_for(folder: &Path, run: &str) -> PathBuf {
 }
 
 /// The blobs as they are, with none of the conversions that a checkout would apply.
-async fn write_payload(mirror: &Mirror, sealed: &Sealed, payload: &Path) -> Result<Descriptor> {
+async fn write_payload(mirror: &ostler_git::Mirror, sealed: &Sealed, payload: &Path) -> Result<Descriptor> {
     let (entries, mut files, mut submodules) =
         (Vec::from_iter(mirror.files(&sealed.commit).await?), BTreeMap::new(), BTreeMap::new());
     for chunk in entries.chunks(FILES_AT_ONCE) {

@@ -11,7 +11,7 @@ use ostler_core::name_of;
 use ostler_core::run::Run;
 use ostler_core::text::{count, duration};
 use ostler_core::verdict::{Check, CheckStatus, Outcome};
-use ostler_git::Mirror;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -218,7 +218,7 @@ impl Engine {
         let held = self.read_group(id)?;
         let mut view = held.view(self)?;
         if view.pick.is_some() && !view.runs.is_empty() {
-            let mirror = Mirror::open(&self.home.join("repos"), &self.launch(&view.runs[0].run.id)?.site.repo)?;
+            let mirror = self.mirror(&self.launch(&view.runs[0].run.id)?.site.repo)?;
             let size = async |run: &Run| {
                 let from = run.oracle.as_ref().map_or(&run.order.start, |oracle| &oracle.commit);
                 let [files, added, removed] =

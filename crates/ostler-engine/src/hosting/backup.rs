@@ -17,6 +17,7 @@ use crate::{Problem, Result, now};
 /// Written last, so that only a whole copy has one.
 const MARKER: &str = "backup.json";
 const STAGED: &str = "restoring";
+pub(super) const SQLITE_FILES: [&str; 3] = ["ostler.db", "ostler.db-wal", "ostler.db-shm"];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Backup {
@@ -34,7 +35,10 @@ pub async fn back_up(home: &Path, config_file: &Path, into: &Path) -> Result<Bac
         Problem::usage(format!("{} cannot be created: {error}", into.display()))
             .hint("Name a folder that does not exist yet.")
     };
-    fs::DirBuilder::new().mode(0o700).create(into).map_err(unusable)?;
+    into.parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| fs::DirBuilder::new().mode(0o700).create(into))
+        .map_err(unusable)?;
     copy(home, config_file, &into.canonicalize()?).await.inspect_err(|_| drop(fs::remove_dir_all(into)))
 }
 
@@ -53,21 +57,26 @@ async fn copy(home: &Path, config_file: &Path, into: &Path) -> Result<Backup> {
         git(into, repo).create(&repo.default_branch).await?;
         git(into, repo).copy_from(&git(home, repo), &refs).await?;
     }
-    let archive = Archive::open(into)?;
+
     for file in children(&home.join("tls")) {
         fs::create_dir_all(into.join("tls"))?;
         fs::copy(&file, into.join("tls").join(file.file_name().unwrap_or_default()))?;
     }
     config_file.exists().then(|| fs::copy(config_file, into.join("config.toml"))).transpose()?;
-    let verified = archive.verify_all(None, Extent::Whole)?;
-    // A session that arrived with a gap is true to what happened.
-    if let Some(fault) = verified.faults.iter().find(|fault| fault.kind != ostler_record::audit::FaultKind::Missing) {
-        return Err(Problem::refused(format!("the record does not verify: {}: {}", fault.chain, fault.detail)));
-    }
-    let backup = Backup { at, repositories: repos.len(), operations: verified.operations };
+    let backup = Backup { at, repositories: repos.len(), operations: verify_copy(into)? };
     rustix::fs::syncfs(fs::File::open(into)?).map_err(std::io::Error::from)?;
     fs::write(into.join(MARKER), serde_json::to_string(&backup)?)?;
     Ok(backup)
+}
+
+/// Gives how many operations it holds.
+pub(super) fn verify_copy(folder: &Path) -> Result<u64> {
+    let verified = Archive::open(folder)?.verify_all(None, Extent::Whole)?;
+    // A session that arrived with a gap is true to what happened.
+    match verified.faults.iter().find(|fault| fault.kind != ostler_record::audit::FaultKind::Missing) {
+        Some(fault) => Err(Problem::refused(format!("the record does not verify: {}: {}", fault.chain, fault.detail))),
+        None => Ok(verified.operations),
+    }
 }
 
 /// Whoever moves a branch shares this lock. A backup has it alone, while it notes the refs and its moment in the store.
@@ -116,7 +125,7 @@ pub fn finish_restore(home: &Path) -> Result<()> {
         false => Ok(()),
     };
     if staged.join("ostler.db").exists() {
-        ["ostler.db-wal", "ostler.db-shm", ostler_store::URL_FILE, Repo::FOLDER].into_iter().try_for_each(set_aside)?;
+        SQLITE_FILES.into_iter().chain([ostler_store::URL_FILE, Repo::FOLDER]).try_for_each(set_aside)?;
     }
     for name in ["ostler.db", "signing-key.pem", "public-keys.pem", Repo::FOLDER, "tls"]
         .into_iter()

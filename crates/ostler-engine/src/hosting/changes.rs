@@ -156,6 +156,11 @@ impl Grant {
                     let intent = trailers::values(&commit.message, trailers::INTENT)
                         .pop()
                         .and_then(|intent| text::first_line(intent, 100));
+                    // A mistyped number leaves it free to be bound.
+                    let intent = match intent.as_ref().and_then(|intent| intent.strip_prefix('#')) {
+                        Some(number) if db.get::<ostler_core::hosting::Thread>(&repo.id, number)?.is_none() => None,
+                        _ => intent,
+                    };
                     let (by, tree, commit) = (self.who.person.clone(), commit.tree.clone(), commit.id.clone());
                     let pushed = Pushed { repository: repo.full_name(), commit, tree, by, at, intent };
                     let (envelope, Pushed { commit, by, intent, .. }) = (db.sign(&pushed), pushed);

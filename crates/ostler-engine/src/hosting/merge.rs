@@ -109,6 +109,10 @@ impl Grant {
             judged.heard = Heard { merging: Merging::default(), ..self.heard(thread, &run)? };
             unmet = self.engine.driver(&run.order.id)?.judge_as_it_stands(judged, verdict).await?;
         }
+        if unmet.iter().all(|unmet| unmet.requirement != "mergeable") && self.is_mergeable(offer).await? == Some(false)
+        {
+            unmet.push(Unmet::new("mergeable", format!("it conflicts with {}", offer.base_branch), "", None));
+        }
         if unmet.is_empty() && run.phase != Phase::Done {
             return Ok(vec![Unmet::new(
                 "verified",
@@ -118,6 +122,14 @@ impl Grant {
             )]);
         }
         Ok(unmet.into_iter().map(|unmet| run.remedied_on_pull(unmet, number)).collect())
+    }
+
+    /// Whether it is free of conflicts with its base as that is now. `None` once it is merged, or has no base.
+    pub async fn is_mergeable(&self, offer: &Offer) -> Result<Option<bool>> {
+        match self.git().branch(&offer.base_branch).await?.filter(|_| offer.merged.is_none()) {
+            Some(tip) => Ok(Some(tip == offer.base || self.git().merges_cleanly(&tip, &offer.head).await?)),
+            None => Ok(None),
+        }
     }
 
     pub async fn verify_again(&self, number: u64) -> Result<Thread> {

@@ -100,7 +100,10 @@ impl Grant {
     async fn fetch_upstream(&self, upstream: &Upstream) -> Result<()> {
         let bytes_max = self.engine.ensure_space().and(self.room())?.saturating_add(self.repo.bytes);
         let ((location, link), git) = (self.engine.reach(upstream).await?, self.git());
-        let (pulls, environment) = (link.forge.open_pulls().await?, super::repos::environment());
+        let (pulls, environment) = (
+            link.forge.open_pulls().await?,
+            ostler_sandbox::allowed_environment(&crate::machine::own_environment(), &[]),
+        );
         let remote = Remote {
             repo: &git.0,
             name: &upstream.url,

@@ -5,6 +5,7 @@
 
 mod backup;
 mod changes;
+mod database;
 mod hooks;
 mod merge;
 mod mirror;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 pub use backup::{Backup, back_up, finish_restore, is_restore_due, stage_restore};
 pub(crate) use changes::audit_changes;
 pub use changes::{ChangeRecord, CommitEvidence, Pushed};
+pub use database::{choose_store, move_store};
 pub use merge::MergeRequest;
 pub use orgs::{Member, OrgChanges};
 use ostler_core::hosting::{Repo, Thread};
@@ -60,8 +62,8 @@ impl Engine {
     pub async fn readiness(&self) -> Result<()> {
         self.ensure_space()?;
         self.store.last_operation()?;
-        Config::load(&self.config_file)?;
-        Ok(ostler_sandbox::Support::probe(&repos::environment(), &self.shared.scratch).await.map(drop)?)
+        let config = Config::load(&self.config_file)?;
+        self.backend(&crate::machine::own_environment(), &Default::default(), &config).await.map(drop)
     }
 
     pub fn last_operation(&self) -> Result<u64> {

@@ -11,7 +11,7 @@ use ostler_core::lifecycle::Phase;
 use ostler_core::run::{Landing, Order, Reason, Run};
 use ostler_core::supervisor::Command;
 use ostler_core::verdict::Outcome;
-use ostler_git::{Mirror, Update};
+use ostler_git::Update;
 use ostler_store::{Intent, Select};
 use serde_json::json;
 
@@ -122,8 +122,43 @@ impl Grant {
                 let moved = self.move_head(number, self.offer_at(offer.clone(), head).await?)?;
                 self.keep_head(&moved).await.map(|()| moved)
             }
+            (Some(_), None) if let Some(heir) = self.merged_into(&offer.base_branch).await? => {
+                self.retarget(&thread, heir).await
+            }
             _ => self.close(number, None),
         }
+    }
+
+    /// The branch that `branch` was last merged into, if that is still there.
+    async fn merged_into(&self, branch: &str) -> Result<Option<String>> {
+        let select = Select {
+            fields: vec![("offer.branch", branch.into())],
+            newest_first: true,
+            limit: Some(1),
+            ..Select::under(&self.repo.id).tagged("pull merged")
+        };
+        let Some(offer) = self.engine.store.records::<Thread>(&select)?.pop().and_then(|merged| merged.offer) else {
+            return Ok(None);
+        };
+        Ok(self.git().branch(&offer.base_branch).await?.map(|_| offer.base_branch))
+    }
+
+    /// For whoever has its turn.
+    pub(super) async fn retarget(&self, thread: &Thread, base_branch: String) -> Result<Thread> {
+        let (number, offer) = (thread.number, thread.offer.clone().unwrap_or_default());
+        let moved =
+            self.offer_at(Offer { base_branch, run: None, ..offer.clone() }, self.tip(&offer.branch).await?).await?;
+        self.drop_run(number)?;
+        let thread = self.update_thread(number, |_, thread| {
+            thread.offer = thread.offer.take().map(|offer| Offer {
+                is_draft: offer.is_draft,
+                retargeted_after: thread.remarks,
+                ..moved
+            });
+            Ok(vec!["edited"])
+        })?;
+        self.engine.nudge_pull(&self.place(number));
+        self.keep_head(&thread).await.map(|()| thread)
     }
 
     pub(super) fn move_head(&self, number: u64, moved: Offer) -> Result<Thread> {
@@ -146,6 +181,7 @@ impl Grant {
 
     fn note_merge(&self, number: u64, run: Run) -> Result<Thread> {
         let merged = Merged { commit: run.landed().unwrap_or_default().into(), by: run.heard.merging.by };
+        self.engine.nudge_repo(&self.repo.id);
         let merger = Grant {
             member: Member { who: Principal { person: merged.by.clone(), token: None }, ..self.member.clone() },
             ..self.clone()
@@ -193,7 +229,7 @@ impl Grant {
             return Ok(thread);
         }
         // A restore leaves a run without the commits that it had copied.
-        let mirror = Mirror::open(&self.engine.home.join("repos"), &self.git().0)?;
+        let mirror = self.engine.mirror(&self.git().0)?;
         let is_sound = run.is_some() && offer.basis == self.basis_of(&thread) && mirror.has_candidate(&offer.head);
         let thread = if is_sound { thread } else { self.start_run(&thread).await? };
         self.publish_verdict(&thread).await.map(|()| thread)
@@ -215,7 +251,11 @@ impl Grant {
         let (engine, number, Some(offer)) = (&self.engine, seen.number, &seen.offer) else { return Ok(seen.clone()) };
         let site = engine.hosted_site(Path::new(&format!("{}.git", self.repo.id)), self.repo.check.clone());
         let context = engine
-            .persons_context(site, &Caller { config_file: engine.config_file.clone(), ..Caller::default() })
+            .persons_context(
+                site,
+                &offer.base_branch,
+                &Caller { config_file: engine.config_file.clone(), ..Caller::default() },
+            )
             .await?;
         let (tip, verifier) = (context.base_tip(&offer.base_branch).await?, &context.verifier);
         verifier.mirror.import_candidate(&verifier.repo, &offer.head).await?;

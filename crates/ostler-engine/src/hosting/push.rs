@@ -134,7 +134,10 @@ impl Grant {
             git.new_commits(arrival),
             git.new_patches(arrival, |line, goes_on| scan.read(line, goes_on, |_, _| None))
         )
-        .map_err(|error| Problem::refused(format!("what was pushed cannot be read as commits: {error}")))?;
+        .map_err(|error| {
+            Problem::refused(format!("what was pushed cannot be read as commits: {error}"))
+                .hint("From a shallow clone, run `git fetch --unshallow` first.")
+        })?;
         self.allow_leaks(&scan.found, arrival)?;
         let branches = Vec::from_iter(arrival.updates.iter().filter_map(Update::branch));
         let usual = [&*self.repo.default_branch, "main", "master"].into_iter().find(|name| branches.contains(name));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ostler_core::hosting::{Repo, Scope};
 use ostler_core::text;
-use ostler_git::{Commit, History, Hosted, Identity, UserRepo};
-use ostler_sandbox::{Environment, allowed_environment};
+use ostler_git::{Commit, History, Hosted, UserRepo};
+
 use ostler_store::{Amendment, Operation, Select};
 use serde_json::{Value, json};
 
@@ -52,19 +52,15 @@ impl std::ops::Deref for Grant {
     }
 }
 
-/// What the server's checks are given of its own environment.
-pub(super) fn environment() -> Environment {
-    let as_text =
-        |(name, value): (std::ffi::OsString, std::ffi::OsString)| name.into_string().ok().zip(value.into_string().ok());
-    allowed_environment(&std::env::vars_os().filter_map(as_text).collect(), &[])
-}
-
 impl RepoChanges {
     fn apply(&self, repo: &mut Repo) -> Result<()> {
         within("the settings", &json!(self).to_string(), 16 << 10)?;
         self.description.iter().for_each(|text| repo.description = text::first_line(text, 350).unwrap_or_default());
-        self.default_branch.iter().for_each(|branch| repo.default_branch = branch.clone());
         self.protected.iter().for_each(|branches| repo.protected = branches.clone());
+        let former =
+            self.default_branch.as_ref().map(|branch| std::mem::replace(&mut repo.default_branch, branch.clone()));
+        let unguarded = former.filter(|former| !repo.protects(former));
+        repo.protected.extend(unguarded);
         if let Some(check) = &self.check {
             repo.check = check_command(Some(&**check).filter(|check| !check.is_empty()))?;
         }
@@ -93,17 +89,7 @@ impl Engine {
 
     /// `name` is that of its git directory.
     pub(crate) fn hosted_site(&self, name: &Path, check: Option<String>) -> Site {
-        Site {
-            repo: UserRepo::hosted(self.home.join(Repo::FOLDER).join(name)),
-            environment: environment(),
-            config_file: self.config_file.clone(),
-            identity: Identity::default(),
-            excludes: String::new(),
-            sandboxed: true,
-            check,
-            holdout: None,
-            scope: Vec::new(),
-        }
+        Site { check, ..self.bare_site(self.home.join(Repo::FOLDER).join(name)) }
     }
 
     pub(crate) async fn tidy_hosted(self: &Arc<Self>) -> Result<()> {

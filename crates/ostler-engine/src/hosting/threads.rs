@@ -24,6 +24,7 @@ pub struct ThreadChanges {
     pub is_open: Option<bool>,
     pub is_not_planned: bool,
     pub is_draft: Option<bool>,
+    pub base_branch: Option<String>,
 }
 
 fn title_of(title: &str) -> Result<String> {
@@ -144,10 +145,13 @@ impl Grant {
     }
 
     pub async fn edit(&self, number: u64, changes: ThreadChanges) -> Result<Thread> {
-        let ThreadChanges { title, body, is_open, is_not_planned, is_draft } = changes;
+        let ThreadChanges { title, body, is_open, is_not_planned, is_draft, base_branch } = changes;
         self.require_native().and(self.require_going())?;
         body.iter().try_for_each(|body| within("the body", body, BODY_BYTES_MAX))?;
         let title = title.as_deref().map(title_of).transpose()?;
+        if let Some(base_branch) = base_branch {
+            self.change_base(number, base_branch).await?;
+        }
         if let Some(offer) = self.thread(number).await?.offer.filter(|_| is_open == Some(true)) {
             self.tip(&offer.branch).await.and(self.tip(&offer.base_branch).await)?;
         }
@@ -174,6 +178,20 @@ impl Grant {
         })?;
         thread.offer.iter().for_each(|_| self.engine.nudge_pull(&self.place(number)));
         self.fresh(thread).await
+    }
+
+    async fn change_base(&self, number: u64, base_branch: String) -> Result<()> {
+        let _turn = self.turn(number).await;
+        let thread = self.refresh(number).await?;
+        let Some(offer) = thread.offer.clone().filter(|offer| offer.base_branch != base_branch) else { return Ok(()) };
+        let is_merging = self.run_of(&offer)?.is_some_and(|run| run.landing == ostler_core::run::Landing::Pending);
+        if thread.closed.is_some() || is_merging || offer.branch == base_branch {
+            return Err(Problem::refused(format!(
+                "#{number} can take another base only while it is open, and not its own branch"
+            )));
+        }
+        self.amend(|db| self.require_no_twin(db, &Offer { base_branch: base_branch.clone(), ..offer }))?;
+        self.retarget(&thread, base_branch).await.map(drop)
     }
 
     pub fn remarks(&self, number: u64, select: Select) -> Result<Vec<Remark>> {

@@ -58,7 +58,7 @@ impl Principal {
             );
             return Err(Problem::forbidden(format!("this needs a token with the scope {scope}")).hint(hint));
         }
-        if matches!(scope, Scope::RepoAdmin | Scope::OrgAdmin) { self.require_person() } else { Ok(()) }
+        if matches!(scope, Scope::RepoAdmin | Scope::OrgAdmin | Scope::Worker) { self.require_person() } else { Ok(()) }
     }
 
     pub(super) fn require_person(&self) -> Result<()> {
@@ -137,7 +137,9 @@ impl Engine {
                 Some("an agent or a model is named by one word")
             }
             () if agent.is_none() && model.is_some() => Some("a token that names a model must name its agent too"),
-            () if agent.is_some() && scopes.iter().any(|scope| matches!(scope, Scope::RepoAdmin | Scope::OrgAdmin)) => {
+            () if agent.is_some()
+                && scopes.iter().any(|scope| matches!(scope, Scope::RepoAdmin | Scope::OrgAdmin | Scope::Worker)) =>
+            {
                 Some("an agent's token cannot have an admin's scope")
             }
             () if lifetime.is_some_and(|lifetime| !(1..=LIFETIME_MAX).contains(&lifetime)) => {

@@ -214,7 +214,7 @@ async fn verify_together(lead: &Change, tip: &str, head: &str) -> Result<Verdict
         plan: None,
         known_failures,
     };
-    Ok(lead.context.verifier.verify(&request).await?)
+    lead.driver.engine.judge(&lead.context, &lead.run.order.id, &request).await
 }
 
 impl Change {

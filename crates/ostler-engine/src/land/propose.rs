@@ -36,7 +36,7 @@ impl Engine {
             Some(branch) => branch,
             None => usual_base(&site.repo, &head).await?,
         };
-        let mut context = self.persons_context(site, &caller).await?;
+        let mut context = self.persons_context(site, &branch, &caller).await?;
         let (tip, verifier) = (context.base_tip(&branch).await?, &context.verifier);
         verifier.mirror.import_candidate(&verifier.repo, &head).await?;
         let base = verifier.mirror.merge_base(&tip, &head).await?.filter(|base| *base != head);
@@ -54,7 +54,10 @@ impl Engine {
         self.start_proposal(context, run, pr, request.id, caller).await
     }
 
-    pub(crate) async fn persons_context(&self, site: Site, caller: &Caller) -> Result<Context> {
+    pub(crate) async fn persons_context(&self, mut site: Site, branch: &str, caller: &Caller) -> Result<Context> {
+        if let Some(tip) = site.repo.tip(&format!("refs/heads/{branch}")).await? {
+            self.place(&mut site, &tip).await?;
+        }
         let config = Config::load(&caller.config_file)?;
         let (verifier, on_secret) = (self.verifier(&site, &config, caller).await?, config.record.on_secret);
         let launch = Launch {
@@ -67,7 +70,7 @@ impl Engine {
             accounts: None,
             remote: None,
         };
-        Ok(Context { launch, config, verifier, upstreams: Vec::new() })
+        Ok(Context { launch, config, verifier, upstreams: Vec::new(), uplink: None })
     }
 
     pub(super) async fn start_proposal(

@@ -168,7 +168,7 @@ impl Engine {
         if site.repo.git_dir != original.repo.git_dir {
             return Err(Problem::usage(format!("run {} belongs to {}", order.id, original.repo.worktree.display())));
         }
-        let context = self.persons_context(site, &request.caller).await?;
+        let context = self.persons_context(site, &order.base_branch, &request.caller).await?;
         let (base_branch, reverts) = (order.base_branch.clone(), Some(order.id.clone()));
         let order = Order { title, base_branch, base: tip.into(), land: request.land, reverts, ..Order::default() };
         // The person has asked for the tests as they were before, so those judge it.

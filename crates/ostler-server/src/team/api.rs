@@ -28,7 +28,8 @@ const BODY_BYTES_MAX: usize = 16 << 20;
 const BODY_TIME_MAX: Duration = Duration::from_secs(120);
 
 /// What to use in place of a family of GitHub's routes.
-const INSTEAD: [(&[&str], &str); 9] = [
+const INSTEAD: [(&[&str], &str); 10] = [
+    (&["lfs"], "Git LFS is not served. Name another server for it as `lfs.url` in .lfsconfig."),
     (
         &["actions", "check-runs", "check-suites", "deployments"],
         "The server runs the checks of ostler.toml on each pull request: see `gh pr checks`. Other systems use `ostler report`.",

@@ -75,6 +75,12 @@ impl State {
     }
 }
 
+fn require_empty(auto_init: Option<bool>) -> Result<()> {
+    let refusal =
+        || Problem::usage("a repository starts empty").hint("Leave out --add-readme, and push a first commit.");
+    (auto_init != Some(true)).then_some(()).ok_or_else(refusal)
+}
+
 impl Call {
     pub(super) fn shapes<'a>(&'a self, grant: &'a Grant) -> Shapes<'a> {
         Shapes { site: &self.visitor.site, grant }
@@ -125,8 +131,9 @@ table! { TOP: |call, visitor| = top, "";
         Vec::from_iter(call.page_of(each.iter().flatten()).map(|grant| call.shapes(grant).repo()))
     }
     /// Create a repository of your own. It is private, whatever is asked.
-    Create "/user/repos" RepoWrite: create_own_repo(name: String, description: Option<String>, private: Option<bool>) {
-        let (member, _) = (visitor.engine.member(&visitor.who, &visitor.who.person.user, Scope::RepoWrite)?, private);
+    Create "/user/repos" RepoWrite: create_own_repo(name: String, description: Option<String>, private: Option<bool>, has_issues: Option<bool>, has_wiki: Option<bool>, auto_init: Option<bool>) {
+        require_empty(auto_init)?;
+        let (member, _) = (visitor.engine.member(&visitor.who, &visitor.who.person.user, Scope::RepoWrite)?, (private, has_issues, has_wiki));
         call.create_repo(&member, name, RepoChanges { description, ..Default::default() }, None).await?
     }
 }
@@ -135,8 +142,8 @@ table! { OF_ORG: |call, org| = org, "/orgs/{org}";
     /// List an organisation's repositories.
     List "/repos" RepoRead: list_org_repos() { Vec::from_iter(call.page_of(org.repos()?).map(|grant| call.shapes(&grant).repo())) }
     /// Create a repository, or a mirror. It is private, whatever is asked.
-    Create "/repos" RepoWrite: create_repo(name: String, description: Option<String>, private: Option<bool>, check: Option<String>, mirror: Option<Mirrored>) {
-        let _ = private;
+    Create "/repos" RepoWrite: create_repo(name: String, description: Option<String>, private: Option<bool>, has_issues: Option<bool>, has_wiki: Option<bool>, auto_init: Option<bool>, check: Option<String>, mirror: Option<Mirrored>) {
+        let _ = (private, has_issues, has_wiki, require_empty(auto_init)?);
         call.create_repo(org, name, RepoChanges { description, check, ..Default::default() }, mirror).await?
     }
 }
@@ -184,7 +191,7 @@ table! { OF_REPO: |call, repo| = repo, "/repos/{owner}/{repo}";
     /// Edit, close or reopen an issue.
     Patch "/issues/{number}" RepoWrite: edit_issue(title: Option<String>, body: Option<String>, state: Option<State>, state_reason: Option<String>) {
         let (is_open, is_not_planned) = (state.map(|state| state != State::Closed), state_reason.as_deref() == Some("not_planned"));
-        call.shapes(repo).issue(&repo.edit(call.number()?, ThreadChanges { title, body, is_open, is_not_planned, is_draft: None }).await?)
+        call.shapes(repo).issue(&repo.edit(call.number()?, ThreadChanges { title, body, is_open, is_not_planned, ..Default::default() }).await?)
     }
     /// List the comments on an issue or a pull request.
     List "/issues/{number}/comments" RepoRead: list_comments() { call.remarks(repo, repo.thread(call.number()?).await?.number, "comment")? }
@@ -206,12 +213,12 @@ table! { OF_REPO: |call, repo| = repo, "/repos/{owner}/{repo}";
         match call.accept.contains(".diff") {
             _ if call.accept.contains(".patch") => return Err(Problem::usage("a series of patches is not served").hint("Fetch the branch, and use `git format-patch`.")),
             true => Answer::Text(repo.diff(&offer.base, &offer.head).await?),
-            false => call.shapes(repo).pull(&thread).into(),
+            false => with(call.shapes(repo).pull(&thread), json!({"mergeable": repo.is_mergeable(&offer).await?})).into(),
         }
     }
     /// Edit, close or reopen a pull request, or say whether it is a draft.
-    Patch "/pulls/{number}" RepoWrite: edit_pull(title: Option<String>, body: Option<String>, state: Option<State>, draft: Option<bool>) {
-        let changes = ThreadChanges { title, body, is_open: state.map(|state| state != State::Closed), is_draft: draft, ..Default::default() };
+    Patch "/pulls/{number}" RepoWrite: edit_pull(title: Option<String>, body: Option<String>, state: Option<State>, draft: Option<bool>, base: Option<String>) {
+        let changes = ThreadChanges { title, body, is_open: state.map(|state| state != State::Closed), is_draft: draft, base_branch: base, ..Default::default() };
         call.shapes(repo).pull(&repo.edit(repo.pull(call.number()?).await?.0.number, changes).await?)
     }
     /// List the files that a pull request changes.

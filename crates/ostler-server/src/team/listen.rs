@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::http::Uri;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
+
 use hyper_util::service::TowerToHyperService;
 use ostler_engine::{Problem, Result};
 use tokio::net::TcpListener;
@@ -133,7 +133,8 @@ fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
 
 impl Listening {
     pub(crate) async fn serve(self, team: Arc<Team>, stop: impl Future<Output = ()>) {
-        let (service, connections) = (TowerToHyperService::new(team.for_everyone()), GracefulShutdown::new());
+        let (service, (still_open, mut connections)) =
+            (TowerToHyperService::new(team.for_everyone()), tokio::sync::mpsc::channel::<()>(1));
         tokio::spawn(webhooks::send_all(team.clone()));
         let accept = async {
             loop {
@@ -143,17 +144,21 @@ impl Listening {
                     continue;
                 };
                 let _ = stream.set_nodelay(true);
-                let (handshake, service, watcher) = (self.tls.accept(stream), service.clone(), connections.watcher());
+                let (handshake, service, stopping, still_open) =
+                    (self.tls.accept(stream), service.clone(), team.stopping.clone(), still_open.clone());
                 tokio::spawn(async move {
-                    let stream = TokioIo::new(timeout(HANDSHAKE_TIME_MAX, handshake).await.ok()?.ok()?);
-                    watcher
-                        .watch(
-                            hyper::server::conn::http1::Builder::new()
-                                .timer(TokioTimer::new())
-                                .serve_connection(stream, service),
-                        )
-                        .await
-                        .ok()
+                    let (stream, _still_open) =
+                        (TokioIo::new(timeout(HANDSHAKE_TIME_MAX, handshake).await.ok()?.ok()?), still_open);
+                    let connection = hyper::server::conn::http1::Builder::new()
+                        .timer(TokioTimer::new())
+                        .serve_connection(stream, service)
+                        .with_upgrades();
+                    let mut connection = std::pin::pin!(connection);
+                    if stopping.run_until_cancelled(connection.as_mut()).await.is_none() {
+                        connection.as_mut().graceful_shutdown();
+                        connection.await.ok()?;
+                    }
+                    Some(())
                 });
             }
         };
@@ -161,8 +166,8 @@ impl Listening {
             () = accept => {}
             () = stop => {}
         }
-        drop(self.listener);
+        drop((self.listener, still_open));
         team.stopping.cancel();
-        let _ = timeout(DRAIN_TIME_MAX, connections.shutdown()).await;
+        let _ = timeout(DRAIN_TIME_MAX, connections.recv()).await;
     }
 }

@@ -13,6 +13,7 @@ mod shapes;
 mod sign_in;
 mod stream;
 mod webhooks;
+mod workers;
 
 use std::sync::Arc;
 
@@ -86,6 +87,7 @@ impl Team {
             .route("/api/{*rest}", any(api::not_served))
             .merge(stream::routes())
             .merge(webhooks::routes())
+            .merge(workers::routes())
             .merge(git::routes())
             .merge(health::routes())
             .merge(pages::routes())

@@ -1,7 +1,7 @@
 //! The server's records as GitHub's REST API and webhooks spell them.
 
 use ostler_core::Millis;
-use ostler_core::hosting::{Hook, Offer, Org, Person, Remark, Report, Role, Thread};
+use ostler_core::hosting::{Hook, Org, Person, Remark, Report, Role, Thread};
 use ostler_engine::hosting::{Commit, Grant};
 use serde_json::{Value, json};
 
@@ -115,15 +115,10 @@ impl Shapes<'_> {
         let merged = offer.merged.as_ref();
         let own = json!({
             "url": format!("{}/pulls/{}", self.api(), thread.number), "head": side(&offer.branch, &offer.head), "base": side(&offer.base_branch, &offer.base),
-            "draft": offer.is_draft, "mergeable": self.is_mergeable(&offer), "merged": merged.is_some(), "merge_commit_sha": merged.map(|it| &it.commit),
+            "draft": offer.is_draft,  "merged": merged.is_some(), "merge_commit_sha": merged.map(|it| &it.commit),
             "merged_by": merged.map(|it| user(&it.by)), "merged_at": merged.and(thread.closed.as_ref()).map(|closed| time(closed.at)),
         });
         with(self.thread(thread), own)
-    }
-
-    /// Whether it is free of conflicts. That is known once it has a verdict.
-    pub fn is_mergeable(self, offer: &Offer) -> Option<bool> {
-        Some(self.grant.view_of(offer).ok()??.verdict?.outcome != ostler_core::verdict::Outcome::MergeConflict)
     }
 
     pub fn remark(self, remark: &Remark) -> Value {

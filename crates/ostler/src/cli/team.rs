@@ -22,7 +22,18 @@ pub enum Team {
         /// Its private key
         #[arg(long, value_name = "FILE", requires = "tls_cert")]
         tls_key: Option<PathBuf>,
+        /// A PostgreSQL database for a new state folder, in place of SQLite. It is remembered
+        #[arg(long, value_name = "URL", env = "OSTLER_STORE", hide_env_values = true)]
+        store: Option<String>,
+        /// Hand runs and verifications to workers, through the Temporal server there
+        #[arg(long, value_name = "ADDR")]
+        temporal: Option<String>,
     },
+    /// Take runs and verifications from the server that you are logged in to
+    Worker(Worker),
+    /// Manage the database
+    #[command(subcommand)]
+    Store(Store),
     /// Copy the server's state into a new folder, while it runs
     Backup {
         #[arg(value_name = "DIR")]
@@ -66,6 +77,32 @@ pub enum Team {
 }
 
 #[derive(Args)]
+pub struct Worker {
+    /// The Temporal server, such as 127.0.0.1:7233
+    #[arg(long, value_name = "ADDR")]
+    pub temporal: String,
+    /// Take the work of repositories that ask for this label. May be repeated
+    #[arg(long, default_value = ostler_engine::workers::DEFAULT_LABEL)]
+    pub label: Vec<String>,
+    /// How many runs at once, for each label
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub runs: std::num::NonZeroUsize,
+    /// What runs and Temporal call it [default: the machine's name]
+    #[arg(long)]
+    pub name: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Store {
+    /// Move the state from SQLite into an empty PostgreSQL database, and verify it there
+    Move {
+        /// Such as postgres://ostler@db.example.com/ostler
+        #[arg(env = "OSTLER_STORE", hide_env_values = true)]
+        url: String,
+    },
+}
+
+#[derive(Args)]
 pub struct Place {
     /// The repository on the server [default: the one that a remote here points to]
     #[arg(short = 'R', long, value_name = "OWNER/NAME", global = true)]
@@ -79,7 +116,7 @@ pub enum Token {
         /// [default: you]
         #[arg(long, value_name = "NAME")]
         user: Option<String>,
-        /// repo:read, repo:write, repo:admin, checks:write, org:admin or metrics:read. May be repeated
+        /// repo:read, repo:write, repo:admin, checks:write, org:admin, metrics:read or worker. May be repeated
         #[arg(long, value_delimiter = ',', default_value = "repo:write", value_parser = named::<Scope>)]
         scope: Vec<Scope>,
         /// The agent that will use it. An agent's token cannot approve
@@ -170,7 +207,7 @@ pub enum Repo {
         /// A test command, beside those of ostler.toml. Empty for none
         #[arg(long, value_name = "CMD")]
         check: Option<String>,
-        /// The branches that only a merge may move, beside the default one. A * at the end matches anything
+        /// The branches that only a merge may move, beside the default one. It replaces the list. A * at the end matches anything
         #[arg(long, value_name = "BRANCH", num_args = 0..)]
         protect: Option<Vec<String>>,
         /// A branch that has been pushed

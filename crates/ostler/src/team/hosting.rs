@@ -7,7 +7,7 @@ use hyper::Method;
 use ostler_core::text::count;
 use ostler_engine::hosting::{Arrival, Update, back_up, stage_restore};
 use ostler_engine::{Engine, Problem, Result};
-use ostler_server::{Listening, Serving};
+use ostler_server::Listening;
 use rustix::process::{Pid, kill_process};
 use serde_json::json;
 
@@ -31,12 +31,13 @@ async fn stop_if_idle(client: &mut Client) -> Result<()> {
     }
 }
 
-pub async fn serve(places: &Places, serving: Serving, output: Output) -> Result<()> {
+pub async fn serve(places: &Places, hosting: daemon::Hosting, store: Option<String>) -> Result<()> {
     // Any command may start a daemon, just as the last one has gone.
     for _ in 0..10 {
         stop_if_idle(&mut Client::new(places.clone())?).await?;
         if let Some(lock) = daemon::try_lock(places)? {
-            return daemon::be(places, lock, Some((serving, output))).await;
+            store.map(|url| ostler_engine::hosting::choose_store(&places.home, &url)).transpose()?;
+            return daemon::be(places, lock, Some(hosting)).await;
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
@@ -67,6 +68,19 @@ pub async fn announce(listening: &Listening, engine: &Engine, output: Output) {
         .readiness()
         .await
         .unwrap_or_else(|problem| progress(&format!("It is not ready to verify anything: {}", problem.message)));
+}
+
+pub async fn move_store(places: &Places, url: &str, output: Output) -> Result<()> {
+    stop_if_idle(&mut Client::new(places.clone())?).await.map_err(|problem| problem.hint("Stop it for the move."))?;
+    let _lock = daemon::try_lock(places)?.ok_or_else(|| daemon::taken(places))?;
+    let operations = ostler_engine::hosting::move_store(&places.home, url)?;
+    output.print(&json!({"operations": operations}), |_| {
+        format!(
+            "PostgreSQL holds {}, and the record verifies there. SQLite's file is kept in `replaced`.",
+            count(operations as usize, "operation")
+        )
+    });
+    Ok(())
 }
 
 pub async fn backup(places: &Places, folder: &Path, output: Output) -> Result<()> {

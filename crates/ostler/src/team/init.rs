@@ -83,7 +83,11 @@ pub async fn init(
         Err(problem) => return Err(problem),
     };
     let remote = add_remote(&checkout, &remotes, &word(&repo["clone_url"]), &login).await?;
-    let mut next = format!("Next: git push {remote} HEAD");
+    // The first branch to be pushed becomes the default one.
+    let mut next = format!(
+        "Next: git push {remote} {}",
+        checkout.default_branch().await?.map_or("HEAD".into(), |name| name.trim_start_matches("origin/").to_owned())
+    );
     if mirrors {
         repo["webhook_url"] = format!("{}/mirror/events", word(&repo["url"])).into();
         let hook = repo["webhook_secret"].as_str().map(|secret| {

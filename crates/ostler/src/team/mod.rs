@@ -1,6 +1,8 @@
 //! The commands of the team server: those that run it, and those that call it.
 
 mod admin;
+#[cfg_attr(not(feature = "temporal"), path = "alone.rs")]
+mod cluster;
 mod hosting;
 mod init;
 mod login;
@@ -20,14 +22,26 @@ pub use sessions::{forward, push_session};
 pub use tools::{call_tool, tools};
 
 use crate::cli::team::Team;
+use crate::daemon::Hosting;
 use crate::output::{Exit, Output};
 use crate::places::Places;
 
 pub async fn execute(places: &Places, command: Team, output: Output) -> Result<Exit> {
     match command {
-        Team::Serve { listen, url, tls_cert, tls_key } => {
-            hosting::serve(places, Serving { listen, url, tls: tls_cert.zip(tls_key) }, output).await?
+        Team::Serve { listen, url, tls_cert, tls_key, store, temporal } => {
+            let dispatch = match temporal {
+                Some(address) => Some(cluster::dispatch(&address).await?),
+                None => None,
+            };
+            hosting::serve(
+                places,
+                Hosting { serving: Serving { listen, url, tls: tls_cert.zip(tls_key) }, dispatch, output },
+                store,
+            )
+            .await?
         }
+        Team::Worker(options) => cluster::work(places, options, output).await?,
+        Team::Store(crate::cli::team::Store::Move { url }) => hosting::move_store(places, &url, output).await?,
         Team::Backup { folder } => hosting::backup(places, &folder, output).await?,
         Team::Restore { folder, replace } => hosting::restore(places, &folder, replace, output).await?,
         Team::PreReceive => hosting::pre_receive(places).await?,

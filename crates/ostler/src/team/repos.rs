@@ -50,7 +50,7 @@ pub async fn pull(mut server: Server, place: Place, command: Pr, output: Output)
         Pr::Verify { .. } => server.call(Method::POST, &format!("{path}/verify"), Value::Null).await?,
         Pr::Accept { head, .. } => {
             let head = match head {
-                Some(head) => head,
+                Some(head) => server.commit(&head).await?,
                 None => confirm(&server.get(&format!("{path}/verdict")).await?)?,
             };
             server.call(Method::POST, &format!("{path}/accept"), json!({"sha": head})).await?

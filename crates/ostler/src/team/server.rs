@@ -68,7 +68,14 @@ impl Server {
     /// On a server's own machine, its operator goes first.
     pub fn to_administer(places: &Places) -> Result<Self> {
         let is_own = places.home.join(Repo::FOLDER).exists() || !places.login().exists();
-        if is_own && std::env::var_os("OSTLER_URL").is_none() { Self::local(places) } else { Self::find(places) }
+        match std::env::var_os("OSTLER_URL") {
+            None if is_own => return Self::local(places),
+            Some(_) if places.home.join(Repo::FOLDER).exists() => crate::output::progress(
+                "OSTLER_URL is set, so this goes by your token. Unset it to act as the operator.",
+            ),
+            _ => {}
+        }
+        Self::find(places)
     }
 
     pub fn login(&self) -> Option<&Login> {

@@ -2,7 +2,11 @@
 
 use crate::*;
 
-#[test]
+on_each_back_end! {
+    a_sandbox_that_passes_a_limit_is_stopped_and_its_work_kept,
+    a_report_past_its_limit_is_refused_and_not_read_in_part,
+}
+
 fn a_sandbox_that_passes_a_limit_is_stopped_and_its_work_kept() {
     for (limit, excess) in [
         ("memory_mib = 100", "python3 -c 'import time; held = b\"x\" * 200_000_000; time.sleep(600)'"),
@@ -22,7 +26,6 @@ fn a_sandbox_that_passes_a_limit_is_stopped_and_its_work_kept() {
     }
 }
 
-#[test]
 fn a_report_past_its_limit_is_refused_and_not_read_in_part() {
     let world = checked_by("test ! -e work || truncate -s 300M report.xml");
     assert!(world.quick("touch work", &[]).says("256 MiB").code != 0);

@@ -1,10 +1,23 @@
 //! The real program, with real git, real sandboxes, real test runners and real agents. Only the model is scripted.
 
+/// Makes two tests of each function: on bubblewrap, and in containers.
+macro_rules! on_each_back_end {
+    ($($test:ident,)*) => {
+        mod bubblewrap {
+            $(#[test] fn $test() { super::$test() })*
+        }
+        mod container {
+            $(#[test] fn $test() { ostler_testkit::in_containers(super::$test) })*
+        }
+    };
+}
+
 mod agents;
 mod attention;
 mod bakeoffs;
 mod connected;
 mod connecting;
+mod containers;
 mod decisions;
 mod evidence;
 mod exports;
@@ -17,6 +30,7 @@ mod landing;
 mod limits;
 mod money;
 mod policy;
+mod postgres;
 mod preflight;
 mod processes;
 mod queue;

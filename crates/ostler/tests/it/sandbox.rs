@@ -6,7 +6,17 @@ use ostler_testkit::{Model, Step, eventually};
 
 use crate::*;
 
-#[test]
+on_each_back_end! {
+    no_file_or_variable_of_the_users_is_in_view,
+    the_real_key_stays_at_the_gateway,
+    no_server_on_the_hosts_loopback_can_be_reached,
+    no_process_is_left_behind,
+    nothing_that_an_agent_plants_runs_on_the_host,
+    ordinary_git_works_inside,
+    nothing_that_one_sandbox_wrote_reaches_the_next,
+    the_user_can_widen_the_view,
+}
+
 fn no_file_or_variable_of_the_users_is_in_view() {
     let mut world = shop();
     let decoys = [
@@ -53,7 +63,6 @@ fn no_file_or_variable_of_the_users_is_in_view() {
     assert_eq!(world.read("tools"), "local works\ncargo works\nenv works\nown works\n2\n");
 }
 
-#[test]
 fn the_real_key_stays_at_the_gateway() {
     let (mut world, model) = (checked_by("true"), Model::following([Step::say("hello"), Step::fail(403, World::KEY)]));
     world.connect("ANTHROPIC", &model);
@@ -82,7 +91,6 @@ fn the_real_key_stays_at_the_gateway() {
     assert!(!world.state_holds(World::KEY));
 }
 
-#[test]
 fn no_server_on_the_hosts_loopback_can_be_reached() {
     let decoy = TcpListener::bind("127.0.0.1:0").unwrap();
     decoy.set_nonblocking(true).unwrap();
@@ -97,7 +105,6 @@ fn no_server_on_the_hosts_loopback_can_be_reached() {
     assert!(decoy.accept().is_err());
 }
 
-#[test]
 fn no_process_is_left_behind() {
     for flags in [&[][..], &["--no-sandbox"]] {
         let marker = format!("7{}.{}", std::process::id(), flags.len());
@@ -127,7 +134,6 @@ fn no_process_is_left_behind() {
     }
 }
 
-#[test]
 fn nothing_that_an_agent_plants_runs_on_the_host() {
     let world = shop();
     let (marker, decoy) = (world.root.join("ran-on-host"), world.root.join("decoy"));
@@ -158,7 +164,6 @@ fn nothing_that_an_agent_plants_runs_on_the_host() {
     assert!(marker.exists(), "the payload works when git is allowed to run it");
 }
 
-#[test]
 fn ordinary_git_works_inside() {
     let world = shop();
     world.commit(&[("docs/page", "text\n")]);
@@ -170,7 +175,6 @@ fn ordinary_git_works_inside() {
     assert_eq!(world.sh("git log -3 --format=%s; cat manual/page"), "Divide by 100\nMove the manual\nAdd a note\ntext");
 }
 
-#[test]
 fn nothing_that_one_sandbox_wrote_reaches_the_next() {
     let look =
         "test ! -e left.local -a ! -e dir/.git -a ! -e ~/left -a ! -e /tmp/left && test \"$(cat dir/file)\" = aaa";
@@ -182,7 +186,6 @@ fn nothing_that_one_sandbox_wrote_reaches_the_next() {
     }
 }
 
-#[test]
 fn the_user_can_widen_the_view() {
     let mut world = checked_by("true");
     world.write("../home/data/table", "rows\n");

@@ -283,11 +283,20 @@ async fn of_thread(query: &Query, grant: &Grant, thread: &Thread, name: &str, ar
         }
         "reviewDecision" => match query.spend(10).and_then(|()| grant.decisions(thread))? {
             (_, objectors) if !objectors.is_empty() => "CHANGES_REQUESTED".into(),
+            _ if thread.closed.is_none()
+                && query
+                    .spend(3 * GIT_COST)
+                    .and(grant.unmet(thread).await)?
+                    .iter()
+                    .any(|unmet| ["approvals", "reviewed"].contains(&&*unmet.requirement)) =>
+            {
+                "REVIEW_REQUIRED".into()
+            }
             (approvers, _) => (!approvers.is_empty()).then_some("APPROVED").into(),
         },
         "mergeable" => query
-            .shapes(grant)
-            .is_mergeable(&offer)
+            .spend(GIT_COST)
+            .and(grant.is_mergeable(&offer).await)?
             .map_or("UNKNOWN", |is_clean| if is_clean { "MERGEABLE" } else { "CONFLICTING" })
             .into(),
         // For BLOCKED, gh would refuse in its own words, and never hear the remedies.

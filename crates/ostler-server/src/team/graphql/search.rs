@@ -40,7 +40,11 @@ pub(super) async fn search(query: &Query, arguments: &Value) -> Result<Value> {
         for thread in
             grant.threads(&Select { offset, limit: Some(100), newest_first: true, ..Select::default() }).await?
         {
-            let words = format!("{}\n{}", thread.title, thread.body).to_lowercase();
+            let is_searched =
+                |part: &str| terms.iter().find(|(key, _)| key == "in").is_none_or(|(_, parts)| parts.contains(part));
+            let parts = [("title", &*thread.title), ("body", &thread.body)]
+                .map(|(part, text)| if is_searched(part) { text } else { "" });
+            let words = parts.join("\n").to_lowercase();
             let holds = terms
                 .iter()
                 .map(|(key, value)| matches(&thread, &words, key, if value == "@me" { &me } else { value }))
@@ -64,7 +68,7 @@ pub(super) async fn search(query: &Query, arguments: &Value) -> Result<Value> {
 fn matches(thread: &Thread, words: &str, key: &str, value: &str) -> Result<bool> {
     let offer = thread.offer.as_ref();
     Ok(match (key, value) {
-        ("repo", _) => true,
+        ("repo", _) | ("in", "title" | "body" | "title,body") => true,
         ("", _) => words.contains(value),
         ("is" | "type", "issue" | "pr") => offer.is_some() == (value == "pr"),
         ("is" | "state", "open" | "closed") => thread.closed.is_some() == (value == "closed"),

@@ -71,7 +71,15 @@ pub(super) async fn mutate(query: &Query, name: &str, input: &Value) -> Result<V
         }
         "markPullRequestReadyForReview" => edit(ThreadChanges { is_draft: Some(false), ..Default::default() }).await?,
         "convertPullRequestToDraft" => edit(ThreadChanges { is_draft: Some(true), ..Default::default() }).await?,
-        _ => edit(ThreadChanges { title: given("title"), body: given("body"), ..Default::default() }).await?,
+        _ => {
+            edit(ThreadChanges {
+                title: given("title"),
+                body: given("body"),
+                base_branch: given("baseRefName"),
+                ..Default::default()
+            })
+            .await?
+        }
     };
     query.extend_deadline();
     let field = if thread.offer.is_some() { "pullRequest" } else { "issue" };

@@ -1,6 +1,7 @@
 //! The team server, with the real git and gh.
 
 mod access;
+mod cluster;
 mod doors;
 mod keeping;
 mod outward;
@@ -27,6 +28,7 @@ struct Team {
 
 impl Team {
     fn start(world: World, flags: &str) -> Self {
+        world.keep_store_in("host");
         let mut team = Self { world, server: None, port: 0, flags: flags.into(), url: String::new() };
         team.serve();
         let world = &mut team.world;
@@ -43,7 +45,11 @@ impl Team {
 
     /// With the shop pushed to `dev/shop`, and with `$ADMIN` and `$REVIEWER` as more tokens for it.
     fn with_shop() -> Self {
-        let mut team = Self::start(shop(), "");
+        Self::hosting(shop(), "")
+    }
+
+    fn hosting(world: World, flags: &str) -> Self {
+        let mut team = Self::start(world, flags);
         team.admit("ADMIN", "--user dev --scope repo:admin,org:admin,checks:write");
         team.admit("REVIEWER", "--user reviewer");
         team.operate("org member dev reviewer").exits(0);

@@ -105,8 +105,8 @@ fn what_is_merged_is_verified_on_the_base_as_it_is_then() {
         [&left, &right].map(|pull| scope.spawn(|| team.merge(pull).code)).map(|merge| merge.join().unwrap())
     });
     assert_eq!(merged.iter().filter(|code| **code == 0).count(), 1);
-    team.merge(&clash).has("/problem/unmet/0/requirement", "mergeable");
     team.api(&format!("GET {clash}"), "").has("/mergeable", false);
+    team.merge(&clash).has("/problem/unmet/0/requirement", "mergeable");
     assert_eq!(team.sh("git fetch -q && git ls-tree --name-only origin/main | grep -cE 'left|right'"), "1");
 }
 
@@ -166,4 +166,50 @@ fn a_verification_and_a_merge_carry_on_after_a_kill() {
     eventually("it is merged", || (team.api(&format!("GET {right}"), "").json()["merged"] == true).then_some(()));
     team.api("GET ~/commits/main/evidence", "").has("/trusted", true).has("/fit", "commit");
     team.operate("verify --all").exits(0);
+}
+
+#[test]
+fn a_stacked_pull_request_follows_its_base_and_is_judged_anew_there() {
+    let team = Team::with_shop();
+    team.write("../floor.toml", "[land]\napprovals = 1\n");
+    team.with("ADMIN", "ostler org set dev --policy ../floor.toml").exits(0);
+    let approve = |pull: &str| drop(team.api_with("REVIEWER", &format!("POST {pull}/reviews"), APPROVAL).exits(0));
+    let (lower, upper) = (team.propose("lower", FIX), team.propose("upper", "git merge -q lower && touch upper"));
+    team.sh("gh pr edit 2 --base lower -R $GH_HOST/dev/shop");
+    team.verdict(&upper).has("/results/0/context", "ostler/lower");
+    team.api("GET ~/commits/upper/status", "").has("/state", "pending");
+    team.verdict(&lower);
+    team.try_sh("gh pr view 1 --json reviewDecision -R $GH_HOST/dev/shop").has("/reviewDecision", "REVIEW_REQUIRED");
+    [&lower, &upper].iter().for_each(|pull| approve(pull));
+    team.merge(&lower).exits(0);
+    team.sh("git push -q origin :lower");
+    team.api(&format!("GET {upper}"), "").has("/state", "open").has("/base/ref", "main");
+    team.merge(&upper).has("/problem/unmet/0/requirement", "approvals");
+    approve(&upper);
+    team.merge(&upper).has("/merged", true);
+}
+
+#[test]
+fn settings_that_cannot_be_read_never_land() {
+    let team = Team::with_shop();
+    let pull = team.propose("typo", &format!("{FIX} && printf '[land]\\naprovals = 1\\n' >>ostler.toml"));
+    team.verdict(&pull).says("unknown key `aprovals`");
+    team.with("ADMIN", "ostler pr accept 1 --head HEAD").exits(1).says("no findings that a person can accept");
+    team.merge(&pull).exits(22);
+}
+
+#[test]
+fn a_push_that_comes_while_a_merge_is_checked_stops_it() {
+    let team = Team::with_shop();
+    let marker = format!("sleep 3.{}", std::process::id());
+    team.with("ADMIN", &format!("ostler repo set --check 'test ! -e left || test ! -e right || {marker}'")).exits(0);
+    let [left, right] = ["left", "right"].map(|name| team.propose(name, &format!("{FIX} && touch {name}")));
+    team.verdict(&right);
+    team.merge(&left).exits(0);
+    std::thread::scope(|scope| {
+        let merge = scope.spawn(|| team.merge(&right));
+        eventually("the merged tree is checked", || crate::is_running(&marker).then_some(()));
+        team.sh("git commit -q --allow-empty -m Later && git push -q origin right");
+        merge.join().unwrap().has("/problem/unmet/0/requirement", "same_head");
+    });
 }

@@ -47,7 +47,7 @@ fn a_protected_branch_moves_only_by_a_merge() {
 
 #[test]
 fn each_commit_gets_one_record_and_is_never_rebound() {
-    let mut team = Team::with_shop();
+    let mut team = Team::hosting(crate::shop().on_sqlite(), "");
     team.admit("AGENT", "--user reviewer --agent claude --model opus");
     ["One", "Two"]
         .iter()
@@ -94,4 +94,27 @@ fn a_push_fails_where_its_gate_cannot_run() {
     )
     .exits(1);
     assert_eq!(team.sh("git ls-remote origin | cut -f1 | uniq"), team.sh("git rev-parse main~1"));
+}
+
+#[test]
+fn a_secret_is_found_beside_a_placeholder_at_the_end_of_a_long_line_and_in_a_tag() {
+    let team = Team::with_shop();
+    let placeholder = format!("ghp_{}", "x".repeat(36));
+    for (branch, line) in [
+        ("beside", format!("{placeholder} {}", secret())),
+        ("long", format!("{} {}", "word ".repeat(500_000), secret())),
+    ] {
+        team.sh(&format!("git checkout -qb {branch} main"));
+        team.commit(&[("file", &line)]);
+        team.try_sh(&format!("git push origin {branch}")).exits(1).says("file:1 holds a GitHub token");
+    }
+    team.try_sh(&format!("git tag -am {} v1 main && git push origin v1", secret())).exits(1).says("adds a secret");
+}
+
+#[test]
+fn a_trailer_that_names_no_issue_binds_nothing() {
+    let team = Team::with_shop();
+    team.api("POST ~/issues", r#"{"title": "One"}"#).exits(0);
+    team.sh("git commit -q --allow-empty -m Slip -m 'Ostler-Intent: #11' && git push -q origin main:side");
+    team.with("GH_ENTERPRISE_TOKEN", "ostler repo bind HEAD 1").exits(0);
 }
