@@ -87,7 +87,7 @@ impl Engine {
         AGENTS.iter().map(diagnose_one).collect()
     }
 
-    async fn site_at_head(&self, caller: &Caller) -> Result<(Site, String)> {
+    pub(crate) async fn site_at_head(&self, caller: &Caller) -> Result<(Site, String)> {
         let mut site = Site::of(caller, false).await?;
         let head =
             site.repo.resolve("HEAD").await?.ok_or_else(|| Problem::usage("this repository has no commit yet"))?;

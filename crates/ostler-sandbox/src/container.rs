@@ -15,7 +15,7 @@ use crate::backend::{Backend, Image, Starting, mount_points, view};
 use crate::process::Switch;
 use crate::{Access, Environment, Error, Job, Mount, Process, Result, Sandbox, init, write_within};
 
-const ISOLATION: [&str; 15] = [
+const ISOLATION: [&str; 16] = [
     "--rm",
     "--interactive",
     "--pull=never",
@@ -23,7 +23,8 @@ const ISOLATION: [&str; 15] = [
     "--ipc=private",
     "--cap-drop=ALL",
     "--read-only",
-    "--tmpfs=/var/tmp",
+    "--tmpfs=/var/tmp:exec",
+    "--shm-size=2g",
     "--security-opt=no-new-privileges",
     "--security-opt=label=disable",
     "--hostname=sandbox",
@@ -33,6 +34,7 @@ const ISOLATION: [&str; 15] = [
     // Output is redacted before it is kept anywhere.
     "--log-driver=none",
 ];
+const ROOT: &str = "0:0";
 const BINARY: &str = "/ostler/program";
 /// Ostler's binary brings its own loader and libraries, so that it runs in any image.
 const LIBRARIES: &str = "/ostler/lib";
@@ -77,7 +79,7 @@ impl Container {
         })?;
         let mut found =
             Self { engine, name: name.into(), image: Image::default(), user: String::new(), libraries: Vec::new() };
-        let format = "--format={{.Id}}{{range .Config.Env}}{{println}}{{.}}{{end}}";
+        let format = "--format={{.ID}}{{range .Config.Env}}{{println}}{{.}}{{end}}";
         let listed =
             ask(found.command().args(["image", "inspect", format, "--", name])).await?.map_err(|complaint| {
                 unavailable(
@@ -102,7 +104,7 @@ impl Container {
                 .await?
                 .is_ok_and(|options| options.contains("rootless"));
         self.user = match is_rootless {
-            true => "0:0".into(),
+            true => ROOT.into(),
             false => format!("{}:{}", rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw()),
         };
 
@@ -127,7 +129,7 @@ impl Container {
                 "use an image that has /bin/sh, and that this user can run",
             )
         })?;
-        self.image.programs = listed.lines().map(Into::into).collect();
+        self.image.programs = listed.lines().filter(|line| !line.ends_with("/*")).map(Into::into).collect();
         if !self.image.programs.iter().any(|program| program.ends_with("git")) {
             return Err(unavailable(format!("the image `{}` has no git", self.name), "add git to it"));
         }
@@ -143,8 +145,6 @@ impl Container {
     fn run(&self) -> Command {
         let mut command = self.command();
         command.arg("run").args(ISOLATION).args(["--user", &self.user]);
-        // The init process has its own limit. With the older cgroups there is none to lift, and asking draws a warning.
-        command.args(Path::new("/sys/fs/cgroup/cgroup.controllers").exists().then_some("--pids-limit=-1"));
         command
     }
 
@@ -176,10 +176,22 @@ impl Backend for Container {
                 write_within(&folder, name.as_ref(), &mut text.as_bytes(), mode)?;
                 system.push(Mount::new(folder.join(name), inside, Access::Read));
             }
+            if self.user != ROOT {
+                let account =
+                    format!("root:x:0:0::/root:/bin/sh\nuser:x:{}::{}:/bin/sh\n", self.user, environment["HOME"]);
+                write_within(&folder, "passwd".as_ref(), &mut account.as_bytes(), 0o444)?;
+                system.push(Mount::new(folder.join("passwd"), "/etc/passwd", Access::Read));
+            }
             let lifeline = open_lifeline(&folder.join("lifeline"))?;
             system.push(Mount::new(folder.join("lifeline"), init::LIFELINE, Access::Read));
 
             let (mut command, mut mounts) = (self.run(), view(sandbox, &job, system)?);
+            // Of two at one place the last wins, as with bubblewrap.
+            let last = std::collections::HashMap::<_, _>::from_iter(
+                mounts.iter().map(|mount| (mount.inside.clone(), mount.clone())),
+            );
+            let mut seen = std::collections::HashSet::new();
+            mounts.retain(|mount| last[&mount.inside] == *mount && seen.insert(mount.inside.clone()));
             for mount in mounts.iter_mut().filter(|mount| mount.access == Access::Throwaway) {
                 mount.host = job.scratch.copy_of(&mount.host).await?;
             }
@@ -191,6 +203,9 @@ impl Backend for Container {
                     relative.parent().unwrap_or(relative)
                 }))?;
             }
+            // With the older cgroups a user cannot set this, and asking draws a warning.
+            let can_limit = self.user != ROOT || Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
+            command.args(can_limit.then(|| format!("--pids-limit={}", sandbox.limits.tasks())));
             command.args(mounts.iter().map(bind)).arg("--workdir").arg(&sandbox.workspace);
             command
                 .args(["--env", &format!("HOME={}", environment["HOME"]), "--entrypoint", &words[0], &self.image.id])

@@ -107,7 +107,7 @@ async fn supervise(mut command: Command, options: Options) -> io::Result<i32> {
         command.stderr(io::stdout().as_fd().try_clone_to_owned()?);
     }
     if let Some(limits) = options.limits {
-        limits.impose()?;
+        limits.impose(options.is_contained)?;
     }
     let program = Pid::from_child(&command.spawn()?);
     options.limits.into_iter().for_each(|limits| limits.watch(options.merge_output));

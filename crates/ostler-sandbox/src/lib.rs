@@ -102,21 +102,26 @@ pub fn shell(script: &str) -> Vec<String> {
 impl Sandbox {
     pub fn new(host: &Host<'_>, backend: Arc<dyn Backend>) -> Self {
         let (mut toolchains, mut environment) = (toolchains::Toolchains::find(host), host.environment.clone());
+        let mut home = host
+            .environment
+            .get("HOME")
+            .map(PathBuf::from)
+            .filter(|home| home.is_absolute() && home.parent().is_some());
         if let Some(image) = backend.image() {
-            // The image's own programs come first. The host's are there for the agents.
-            let path = Vec::from_iter(
-                [&image.environment, &environment].iter().filter_map(|variables| variables.get("PATH").cloned()),
-            )
-            .join(":");
-            environment.extend(image.environment.clone().into_iter().chain([("PATH".into(), path)]));
+            // The image's own programs come first, and nothing covers them. The host's are there for the agents.
+            let covers = |folder: &PathBuf| image.programs.iter().any(|program| program.starts_with(folder));
+            toolchains.folders.retain(|folder| !covers(folder));
             toolchains.fingerprint += &image.id;
+            home.take_if(|home| covers(home));
+            let path = format!("{}:{}", image.environment["PATH"], environment.remove("PATH").unwrap_or_default());
+            environment.retain(|name, _| !toolchains::is_selector(name));
+            environment.extend(image.environment.clone().into_iter().chain([("PATH".into(), path)]));
         }
-        let home = host.environment.get("HOME").map(PathBuf::from).filter(|home| home.parent().is_some());
         Self {
             backend,
             init: host.init.into(),
             environment,
-            home: home.filter(|home| home.is_absolute()).unwrap_or_else(|| "/home/user".into()),
+            home: home.unwrap_or_else(|| "/home/user".into()),
             workspace: if toolchains.refer_to_repository { host.repository.into() } else { "/workspace".into() },
             toolchains,
             limits: host.limits,
@@ -125,6 +130,10 @@ impl Sandbox {
 
     pub fn is_isolated(&self) -> bool {
         self.backend.is_isolated()
+    }
+
+    pub fn image(&self) -> Option<&Image> {
+        self.backend.image()
     }
 
     pub fn environment(&self) -> &Environment {

@@ -34,14 +34,20 @@ fn field(status: &str, name: &str) -> u64 {
 
 impl Limits {
     /// The kernel's own limits stop what grows faster than [`Self::watch`] looks.
-    pub(crate) fn impose(&self) -> io::Result<()> {
-        // Threads count as processes here.
-        for (resource, wanted) in [(Resource::Nproc, self.processes.saturating_mul(4)), (Resource::Core, 0)] {
+    pub(crate) fn impose(&self, is_contained: bool) -> io::Result<()> {
+        // In a container with no namespace of users, all of the user's processes on the host would count.
+        let tasks = if is_contained && !rustix::process::getuid().is_root() { u64::MAX - 1 } else { self.tasks() };
+        for (resource, wanted) in [(Resource::Nproc, tasks), (Resource::Core, 0)] {
             let limit = Some(getrlimit(resource).maximum.map_or(wanted, |most| most.min(wanted)));
             setrlimit(resource, Rlimit { current: limit, maximum: limit })?;
         }
         // So that nothing inside can stop the watch with a debugger.
         Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    }
+
+    /// Processes and threads together.
+    pub(crate) fn tasks(&self) -> u64 {
+        self.processes.saturating_mul(4)
     }
 
     /// Ends this process, and so the sandbox, when a limit is passed.

@@ -13,6 +13,8 @@ use crate::Result;
 /// Above the longest line that a real agent was seen to print, which is 5.5 MB.
 const LINE_BYTES_MAX: usize = 8 << 20;
 
+const END_WAIT: Duration = Duration::from_secs(5);
+
 /// How a job ended, as a shell reports it: 128 plus the number, for a signal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Exit(pub i32);
@@ -66,6 +68,12 @@ impl Process {
 
     /// Returns once nothing of the job is left.
     pub async fn wait(&mut self) -> Result<Exit> {
+        // An engine's client does not end while it has output that no one reads.
+        if let Switch::Lifeline(None) = self.switch
+            && tokio::time::timeout(END_WAIT, self.child.wait()).await.is_err()
+        {
+            self.child.start_kill()?;
+        }
         let status = self.child.wait().await?;
         Ok(Exit(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1)))
     }
@@ -85,9 +93,12 @@ impl Drop for Process {
     /// Blocks for the few milliseconds that the end takes, because the checkout may be handed on right after.
     fn drop(&mut self) {
         self.kill();
-        let deadline = Instant::now() + Duration::from_secs(5);
+        let deadline = Instant::now() + END_WAIT;
         while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
+        }
+        if let Switch::Lifeline(_) = self.switch {
+            let _ = self.child.start_kill();
         }
     }
 }

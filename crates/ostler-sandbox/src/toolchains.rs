@@ -244,6 +244,11 @@ impl Search<'_> {
     }
 }
 
+/// The variable picks one of the host's toolchains.
+pub(crate) fn is_selector(variable: &str) -> bool {
+    LOCATORS.contains(&variable) || ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "RBENV_VERSION"].contains(&variable)
+}
+
 fn is_system(path: &Path) -> bool {
     system::FOLDERS.iter().any(|folder| path.starts_with(folder)) || path.starts_with("/etc/ssl/certs")
 }

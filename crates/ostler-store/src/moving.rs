@@ -29,8 +29,8 @@ impl Store {
         if keys::read(&home.join(URL_FILE))?.is_some_and(|known| known.trim() == url) {
             return Ok(());
         }
-        if Db::postgres(url)?.one::<String>("SELECT '' FROM operations LIMIT 1", &[])?.is_none() {
-            return Err(Error::Database("that database is empty, and this folder has its state in another".into()));
+        if !crate::operations::is_sealed_by(&Db::postgres(url)?, &keys::read_ring(home)?)? {
+            return Err(Error::Database("that database does not hold this folder's record".into()));
         }
         keys::replace(home, URL_FILE, url).map_err(keys::at(home))
     }

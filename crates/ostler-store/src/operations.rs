@@ -69,6 +69,10 @@ fn sealed(db: &Db, keys: &Keyring) -> Result<Option<std::result::Result<LogHead,
     Ok(seal.map(|seal| Envelope::parse(seal)?.open(keys)))
 }
 
+pub(crate) fn is_sealed_by(db: &Db, keys: &Keyring) -> Result<bool> {
+    Ok(matches!(sealed(db, keys)?, Some(Ok(_))))
+}
+
 fn link_after(previous: Link, at: u64, actor: &str, run: Option<&str>, body: &[u8]) -> Link {
     previous.then(format!("{at}\0{actor}\0{}", run.unwrap_or_default()).as_bytes(), body)
 }
@@ -179,7 +183,8 @@ impl Store {
             Filter { path: Some(_), .. } => "operation_paths CROSS JOIN operations USING (seq)",
             _ => "operations",
         };
-        let first_at = "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at LIMIT 1), 1000000000000000000)";
+        let first_at =
+            "coalesce((SELECT seq FROM operations WHERE at >= ? ORDER BY at, seq LIMIT 1), 1000000000000000000)";
         let (since, until, path) =
             (format!("seq >= {first_at}"), format!("seq < {first_at}"), filter.path.as_deref().map(crate::key));
         let terms = [

@@ -99,16 +99,16 @@ Some(Err(error)) => return format!("the job was ended in Temporal: {error}"),
         "it was withdrawn".into()
     }
 
-    /// Takes jobs from each queue, up to its number at once. After `stop` it takes no more, and finishes those it has.
+    /// Takes jobs from each queue, up to `slots` at once. After `stop` it takes no more, and finishes those it has.
     pub async fn work(
         &self,
         name: &str,
-        queues: Vec<(String, usize)>,
+        (queues, slots): (Vec<String>, usize),
         attempt: Attempt,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Error> {
         let (runtime, mut workers) = (Runtime::from_current_tokio(Default::default())?, Vec::new());
-        for (queue, slots) in queues {
+        for queue in queues {
             let few = || FixedSizeSlotSupplier::new(8);
             let tuner = TunerHolder::builder()
                 .activity_task_slot_supplier(FixedSizeSlotSupplier::new(slots))

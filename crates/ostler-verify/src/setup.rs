@@ -109,8 +109,8 @@ impl Verifier {
         }
         fs::create_dir_all(&parent)?;
         let workspace = self.bare_workspace(project, &Placement::at(commit, project)).await?;
-        // Downloads are shared by copy, and only from a step that ran the user's own code.
-        let latest = parent.join("latest");
+        // Downloads are shared by copy, and only from a step that ran the user's own code on the same system.
+        let latest = parent.join(format!("latest{}", self.sandbox.image().map_or("", |image| &image.id)));
         if let Some(earlier) = fs::read_to_string(&latest).ok().and_then(|key| Layers::load(&parent.join(key))) {
             for cache in
                 DOWNLOAD_CACHES.iter().filter(|cache| is_real_folder(&earlier.root.join("home"), Path::new(cache)))

@@ -40,7 +40,8 @@ pub(crate) fn missing_piece(finished: &Finished, inventory: &Inventory, files: &
         python.captures(line).is_some_and(|found| !is_own(&found[1]))
             || [node, program, download].iter().any(|kind| kind.is_match(line))
     });
+    // 125 is how a container engine fails.
     let ran_nothing =
-        || finished.output.lines().last().filter(|line| matches!(exit.0, 126 | 127) && !line.contains(" ./"));
+        || finished.output.lines().last().filter(|line| matches!(exit.0, 125..=127) && !line.contains(" ./"));
     found.or_else(ran_nothing).map(|line| line.trim().into())
 }

@@ -128,7 +128,7 @@ impl Harness<'_> {
     }
 
     pub(super) fn stop(&self, reason: Reason, detail: String) -> Stop {
-        self.office.tell(Notice::Interrupt(reason, detail));
+        self.office.tell(Notice::Interrupt { reason, detail });
         Stop::Told
     }
 }

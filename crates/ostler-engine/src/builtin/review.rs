@@ -54,7 +54,10 @@ impl Harness<'_> {
             Stage::Validate => (Reason::ReviewMissing, "the change is not validated"),
             _ => (Reason::ReviewMissing, "the change is not reviewed"),
         };
-        self.office.tell(Notice::Interrupt(reason, format!("{lack}: in {TRIES} tries, {}", fault.unwrap_or_default())));
+        self.office.tell(Notice::Interrupt {
+            reason,
+            detail: format!("{lack}: in {TRIES} tries, {}", fault.unwrap_or_default()),
+        });
         Err(Stop::Told)
     }
 

@@ -30,7 +30,10 @@ const ASKS_PER_SESSION_MAX: usize = 20;
 pub(crate) enum Notice {
     Note(String),
     Step(Option<String>),
-    Interrupt(Reason, String),
+    Interrupt {
+        reason: Reason,
+        detail: String,
+    },
     Waiting(Option<Waiting>),
     Steered(usize),
     ExitStatus(i32),
@@ -116,7 +119,7 @@ impl Post {
         match notice {
             Notice::Note(text) => driver.feed(Input::Note(text))?,
             Notice::Step(step) => driver.set_step(step),
-            Notice::Interrupt(reason, detail) => driver.feed(Input::Interrupt(reason, detail))?,
+            Notice::Interrupt { reason, detail } => driver.feed(Input::Interrupt(reason, detail))?,
             Notice::Waiting(waiting) => driver.feed(Input::Waiting(waiting))?,
             Notice::Steered(count) => driver.feed(Input::Steered(count))?,
             Notice::ExitStatus(status) => driver.feed(Input::ExitStatus(status))?,

@@ -29,8 +29,10 @@ pub fn move_store(home: &Path, url: &str) -> Result<u64> {
     }
     let trial = tempfile::tempdir_in(home)?;
     drop(Store::open(home)?);
+    verify_copy(home)?;
     Store::read(home)?.copy_to(url, trial.path()).map_err(Problem::refused)?;
-    let operations = verify_copy(trial.path())?;
+    let operations =
+        verify_copy(trial.path()).map_err(|problem| problem.hint("Empty the database before trying again."))?;
     fs::rename(trial.path().join(URL_FILE), home.join(URL_FILE))?;
 
     let aside = home.join("replaced").join(now().to_string());

@@ -1,8 +1,11 @@
 //! Verifications, on a worker where the server has any.
 
+use std::sync::Arc;
+
 use ostler_core::governed::Plan;
 use ostler_core::verdict::{Exception, Finding, Verdict};
-use ostler_verify::{Oracle, Request};
+use ostler_git::Merge;
+use ostler_verify::{Oracle, Request, Verifier};
 use serde::{Deserialize, Serialize};
 
 use super::line::{Assignment, Work, redacted};
@@ -41,9 +44,17 @@ impl Case {
         self.commits.iter().chain(self.oracle.iter().map(|(commit, ..)| commit)).cloned().collect()
     }
 
-    pub fn request<'a>(&'a self, base: &'a str) -> Request<'a> {
+    pub async fn judge(&self, verifier: &Verifier, base: &str) -> Result<Verdict> {
         let [origin, start, head] = &self.commits;
-        Request {
+        // Its agents may have had another worker.
+        if let Some(plan) = &self.plan
+            && plan.toolchain != Some(verifier.toolchain(&verifier.project(origin).await?, plan).await?)
+        {
+            return Err(Problem::refused(
+                "the programs that the plan's commands name are not those that were authorised",
+            ));
+        }
+        let request = Request {
             base,
             origin,
             start,
@@ -55,19 +66,28 @@ impl Case {
             exception: self.exception.as_ref(),
             known_failures: &self.known_failures,
             plan: self.plan.as_ref(),
-        }
+        };
+        Ok(verifier.verify(&request).await?)
     }
 }
 
 impl Engine {
     /// `owner` is the run that it is for.
-    pub(crate) async fn judge(&self, context: &Context, owner: &str, request: &Request<'_>) -> Result<Verdict> {
+    pub(crate) async fn judge(
+        self: &Arc<Self>,
+        context: &Context,
+        owner: &str,
+        request: &Request<'_>,
+    ) -> Result<Verdict> {
         let verifier = &context.verifier;
         if !self.sends_out(context, request.base).await? {
             return Ok(verifier.verify(request).await?);
         }
-        let case =
-            Case::of(request, verifier.guard_secrets(&verifier.project(request.base).await?, request.head).await?);
+        // Where it does not merge, the worker says why.
+        let merge = verifier.bring_onto(request.base, request.origin, request.head, request.merge_message).await;
+        let merged = if let Ok(Merge::Clean { commit }) = &merge { commit } else { request.head };
+        let secrets = verifier.guard_secrets(&verifier.project(request.base).await?, merged).await?;
+        let case = Case::of(request, secrets);
         let verdict =
             self.send_out(context, owner, Assignment::new(context, request.base, Work::Verify(case.into()))).await?;
         let tree = match verdict.as_ref().and_then(|verdict| verdict.merged.as_ref()) {
@@ -82,7 +102,7 @@ impl Engine {
 
     /// Gives the verdict that says what is missing, if the base's checks cannot start.
     pub(crate) async fn try_base_on_a_worker(
-        &self,
+        self: &Arc<Self>,
         context: &Context,
         owner: &str,
         base: &str,
@@ -90,22 +110,30 @@ impl Engine {
         self.send_out(context, owner, Assignment::new(context, base, Work::TryBase)).await
     }
 
-    async fn send_out(&self, context: &Context, owner: &str, assignment: Assignment) -> Result<Option<Verdict>> {
-        let mut posting = self.post(context, owner, true)?;
+    async fn send_out(
+        self: &Arc<Self>,
+        context: &Context,
+        owner: &str,
+        assignment: Assignment,
+    ) -> Result<Option<Verdict>> {
+        let (mut posting, driver) = (self.post(context, owner, true)?, self.driver(owner)?);
         loop {
+            driver.set_step(Some(format!("waiting for its checks: {}", super::untaken(context))));
             let mut arrival = posting.next_worker().await?;
+            driver.set_step(Some(format!("running the checks on the worker {}", arrival.worker)));
             let line = &mut arrival.line;
             let exchange = async {
                 line.mouth.say(&assignment).await?;
                 line.ear.hear::<Result<Option<Verdict>>>().await
             };
             if let Some(Ok(answer)) = arrival.ended.run_until_cancelled(exchange).await {
-                posting.finish();
-                let blamed = |problem: Problem| Problem {
+                let answer = answer.map_err(|problem| Problem {
                     message: format!("on the worker {}: {problem}", arrival.worker),
                     ..problem
-                };
-                return redacted(context, answer)?.map_err(blamed);
+                });
+                posting.finish(arrival);
+                driver.set_step(None);
+                return redacted(context, answer)?;
             }
         }
     }

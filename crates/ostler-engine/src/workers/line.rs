@@ -55,6 +55,8 @@ pub(super) struct Assignment {
     pub check: Option<String>,
     pub scope: Vec<String>,
     pub venue: Venue,
+    /// The variables and the paths that the server would have let into its own sandboxes.
+    pub needs: (Vec<String>, Vec<std::path::PathBuf>),
     pub base: String,
     pub work: Work,
 }
@@ -88,12 +90,17 @@ pub(super) enum Down {
     Line(Option<String>),
     News(Box<Run>, Option<Alarm>),
     Answer(u64, Result<Value>),
+    /// The server has heard how the job ended. Without this, it needs another attempt.
+    Received,
 }
 
 impl Assignment {
     pub fn new(context: &Context, base: &str, work: Work) -> Self {
         let site = context.launch.site.clone();
         let repository = ostler_git::digest(context.verifier.mirror.root().as_os_str().as_encoded_bytes());
+        let is_set = |name: &&String| context.verifier.sandbox.environment().contains_key(*name);
+        let needs =
+            (context.config.sandbox.env.iter().filter(is_set).cloned().collect(), context.config.sandbox.read.clone());
         let venue = Venue { image: site.venue.image.or(context.config.sandbox.image.clone()), ..site.venue };
         Self {
             repository,
@@ -102,6 +109,7 @@ impl Assignment {
             check: site.check,
             scope: site.scope,
             venue,
+            needs,
             base: base.into(),
             work,
         }
@@ -177,17 +185,35 @@ impl Mouth {
     }
 }
 
-/// A worker is never told the user's secrets, and so cannot have removed them from what it says.
+/// A worker is never told the user's secrets, and so cannot have removed them from its prose. Paths, tests' names and
+/// commands stay as they are, since they are compared later.
 pub(super) fn redacted<T: Serialize + DeserializeOwned>(context: &Context, message: T) -> Result<T> {
-    fn visit(context: &Context, value: &mut Value) {
+    const PROSE: [&str; 13] = [
+        "Note",
+        "Step",
+        "detail",
+        "summary",
+        "notes",
+        "note",
+        "message",
+        "hint",
+        "title",
+        "text",
+        "objections",
+        "risks",
+        "way_back",
+    ];
+    fn visit(context: &Context, value: &mut Value, is_prose: bool) {
         match value {
-            Value::String(text) => *text = context.verifier.redactor.redact(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| visit(context, item)),
-            Value::Object(fields) => fields.values_mut().for_each(|field| visit(context, field)),
+            Value::String(text) if is_prose => *text = context.verifier.redactor.redact(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| visit(context, item, is_prose)),
+            Value::Object(fields) => {
+                fields.iter_mut().for_each(|(name, field)| visit(context, field, PROSE.contains(&&**name)))
+            }
             _ => {}
         }
     }
     let mut value = serde_json::to_value(message)?;
-    visit(context, &mut value);
+    visit(context, &mut value, false);
     Ok(serde_json::from_value(value)?)
 }

@@ -44,6 +44,14 @@ pub fn queues_of(label: &str) -> Result<[String; 2]> {
         .ok_or_else(unfit)
 }
 
+fn label_of(context: &Context) -> &str {
+    context.launch.site.venue.worker.as_deref().unwrap_or(DEFAULT_LABEL)
+}
+
+fn untaken(context: &Context) -> String {
+    format!("no worker with the label `{}` has taken it yet", label_of(context))
+}
+
 /// Why a worker could not check it as this machine would.
 async fn ties_to_this_machine(context: &Context, base: &str) -> Result<Option<&'static str>> {
     let (site, verifier) = (&context.launch.site, &context.verifier);

@@ -14,8 +14,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::line::{Hello, Line, Purpose};
-use super::{DEFAULT_LABEL, Dispatch, queues_of};
+use super::line::{Down, Hello, Line, Purpose};
+use super::{Dispatch, label_of, queues_of};
 use crate::context::Context;
 use crate::hosting::{Principal, random_secret};
 use crate::{Engine, Problem, ProblemKind, Result, lock};
@@ -79,7 +79,8 @@ impl Posting {
     }
 
     /// Its worker tells the queue that it is done.
-    pub(super) fn finish(self) {
+    pub(super) fn finish(self, Arrival { mut line, .. }: Arrival) {
+        tokio::spawn(async move { line.mouth.say(Down::Received).await });
         self.withdrawal.disarm();
         self.dispatching.abort();
     }
@@ -88,9 +89,7 @@ impl Posting {
 impl Engine {
     pub(super) fn post(&self, context: &Context, owner: &str, is_check: bool) -> Result<Posting> {
         let postings = self.postings.as_ref().ok_or_else(|| Problem::internal("the server has no workers"))?;
-        let queue = queues_of(context.launch.site.venue.worker.as_deref().unwrap_or(DEFAULT_LABEL))?
-            [usize::from(is_check)]
-        .clone();
+        let queue = queues_of(label_of(context))?[usize::from(is_check)].clone();
         let (id, (sender, arrivals), withdrawn) =
             (format!("{owner}-{}", &random_secret()?[..16]), mpsc::unbounded_channel(), CancellationToken::new());
         let job = Arc::new(Job {

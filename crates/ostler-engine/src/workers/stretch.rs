@@ -21,7 +21,7 @@ use crate::driver::{Driver, Ears, Notice, Parting, Post, Query};
 use crate::{Result, lock};
 
 /// How long a worker may take to save, once its run has been stopped.
-const GRACE: Duration = Duration::from_secs(25);
+const GRACE: Duration = Duration::from_secs(180);
 
 struct Stretch<'a> {
     post: &'a Post,
@@ -39,8 +39,7 @@ impl Driver {
     ) -> Result<Parting> {
         let (order, taken_over) = (self.run().order, lock(&self.posting).take());
         let mut posting = taken_over.map_or_else(|| self.engine.post(context, &order.id, false), Ok)?;
-        let label = context.launch.site.venue.worker.as_deref().unwrap_or(super::DEFAULT_LABEL);
-        let detail = format!("no worker with the label `{label}` has taken it yet");
+        let detail = super::untaken(context);
         self.feed(Input::Waiting(Some(Waiting { cause: WaitCause::Worker, detail, until: None })))?;
         let Some(mut arrival) = ears.stopped.run_until_cancelled(posting.next_worker()).await.transpose()? else {
             return Ok(Parting::Exited);
@@ -64,7 +63,10 @@ impl Driver {
         };
         match ending {
             Some(Ok(Parting::Released)) => Ok(Parting::Released),
-            Some(ending) => (ending, posting.finish()).0,
+            Some(ending) => {
+                posting.finish(arrival);
+                ending
+            }
             None => {
                 *lock(&self.posting) = Some(posting);
                 Ok(Parting::Lost)

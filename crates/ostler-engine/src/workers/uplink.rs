@@ -59,22 +59,16 @@ pub(super) async fn drive(attempt: Attempt, mut line: Line, run: Run, context: C
     };
     let speak = async {
         while let Some(up) = unsent.recv().await {
-            line.mouth.say(&up).await?;
-            if let Up::Done(_) = up {
-                break;
-            }
+            line.mouth.say(up).await?;
         }
         Ok(())
     };
-    let ended = tokio::select! {
+    tokio::select! {
         biased;
-        spoken = speak => spoken,
         heard = uplink.listen(&mut line.ear, orders) => heard,
+        spoken = speak => spoken,
         never = work => never,
-    };
-    // To hang up with news unread could lose what was said last.
-    while ended.is_ok() && line.ear.hear::<Down>().await.is_ok() {}
-    ended
+    }
 }
 
 impl Uplink {
@@ -84,6 +78,7 @@ impl Uplink {
             match ear.hear().await? {
                 Down::Line(Some(line)) => drop(orders.as_ref().map(|orders| orders.send(line))),
                 Down::Line(None) => orders = None,
+                Down::Received => return Ok(()),
                 Down::Answer(id, answer) => drop(lock(&self.waiting).remove(&id).map(|asker| asker.send(answer))),
                 Down::News(run, alarm) => {
                     *lock(&self.news) = (*run, alarm);

@@ -10,7 +10,7 @@ use ostler_git::{Hosted, Mirror};
 use ostler_verify::Verifier;
 use reqwest::{StatusCode, header};
 
-use super::line::{Assignment, Hello, Line, PROTOCOL, Purpose, Up, Work};
+use super::line::{Assignment, Down, Hello, Line, PROTOCOL, Purpose, Up, Work};
 use crate::config::Config;
 use crate::context::{Context, Launch, Site};
 use crate::machine::{Machine, own_environment};
@@ -18,6 +18,8 @@ use crate::{Caller, Problem, ProblemKind, Result};
 
 /// A server that acknowledges nothing for this long is given up.
 const SILENCE_MAX: Duration = Duration::from_secs(30);
+
+const PUSH_TRIES: u32 = 15;
 
 pub struct Worker {
     machine: Machine,
@@ -135,7 +137,8 @@ impl Worker {
     }
 
     async fn furnish(&self, assignment: Assignment) -> Result<(Site, Config, Verifier)> {
-        let Assignment { repository, identity, excludes, check, scope, venue, .. } = assignment;
+        let Assignment { repository, identity, excludes, check, scope, venue, needs: (variables, paths), .. } =
+            assignment;
         let (machine, name) = (&self.machine, ostler_git::digest(format!("{} {repository}", self.server.url)));
         let site = Site {
             identity,
@@ -155,15 +158,27 @@ impl Worker {
         let caller =
             Caller { environment: own_environment(), directory: site.repo.git_dir.clone(), ..Caller::default() };
         let verifier = machine.verifier(&site, &config, &caller).await?;
+        // A test that skips itself without one of these must not pass for that reason.
+        let unset = variables.into_iter().filter(|name| !verifier.sandbox.environment().contains_key(name));
+        let lacking = Vec::from_iter(unset.chain(
+            paths.iter().filter(|path| !config.sandbox.read.contains(path)).map(|path| path.display().to_string()),
+        ));
+        if !lacking.is_empty() {
+            let problem =
+                Problem::refused(format!("its sandboxes lack {}, which the server's have", lacking.join(", ")));
+            return Err(
+                problem.hint("List those under [sandbox] in the worker's config.toml, and set the variables there.")
+            );
+        }
         Ok((site, config, verifier))
     }
 }
 
 impl Line {
-    /// Says the last thing, and waits for the server to hang up.
+    /// Says the last thing, and waits until the server has it.
     async fn part(mut self, message: impl serde::Serialize) -> Result<()> {
         self.mouth.say(message).await?;
-        while self.ear.hear::<serde_json::Value>().await.is_ok() {}
+        while !matches!(self.ear.hear().await?, Down::Received) {}
         Ok(())
     }
 }
@@ -182,13 +197,13 @@ impl Attempt {
         };
         self.fetch(&verifier.mirror, case.commits()).await?;
         verifier.secrets_found = case.secrets_found.clone();
-        let verdict = verifier.verify(&case.request(base)).await;
+        let verdict = case.judge(&verifier, base).await;
         if let Ok(Verdict { merged: Some(merged), head, .. }) = &verdict
             && merged != head
         {
             self.push(&verifier.mirror, vec![merged.clone()], vec![base.into(), head.clone()]).await?;
         }
-        Ok(verdict.map(Some).map_err(Into::into))
+        Ok(verdict.map(Some))
     }
 
     async fn download(&self, mirror: &Mirror, wanted: Vec<String>) -> Result<std::fs::File> {
@@ -217,9 +232,20 @@ impl Attempt {
 
     /// `held` is what the server is known to have.
     pub async fn push(&self, mirror: &Mirror, tips: Vec<String>, held: Vec<String>) -> Result<()> {
-        let pack = mirror.pack(&tips, &[held, mirror.latest_bases().await?].concat()).await?;
-        let mut line = self.dial(Purpose::Push { tips }).await?;
-        line.mouth.say_file(pack).await?;
-        line.ear.hear().await?
+        let held = [held, mirror.latest_bases().await?].concat();
+        let send = async || {
+            let pack = mirror.pack(&tips, &held).await?;
+            let mut line = self.dial(Purpose::Push { tips: tips.clone() }).await?;
+            line.mouth.say_file(pack).await?;
+            line.ear.hear::<Result<()>>().await
+        };
+        // This may be the only copy of the work.
+        for _ in 1..PUSH_TRIES {
+            match send().await {
+                Ok(answer) => return answer,
+                Err(_) => tokio::time::sleep(Duration::from_secs(2)).await,
+            }
+        }
+        send().await?
     }
 }

@@ -131,6 +131,15 @@ fn acceptor(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
+/// So that a connection ends within a minute when the machine at its other end has gone without a word.
+fn notice_silence(stream: &tokio::net::TcpStream) -> std::io::Result<()> {
+    use rustix::net::sockopt;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(20))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(stream, 4)?;
+    Ok(sockopt::set_socket_keepalive(stream, true)?)
+}
+
 impl Listening {
     pub(crate) async fn serve(self, team: Arc<Team>, stop: impl Future<Output = ()>) {
         let (service, (still_open, mut connections)) =
@@ -143,7 +152,7 @@ impl Listening {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                let _ = stream.set_nodelay(true);
+                let _ = stream.set_nodelay(true).and(notice_silence(&stream));
                 let (handshake, service, stopping, still_open) =
                     (self.tls.accept(stream), service.clone(), team.stopping.clone(), still_open.clone());
                 tokio::spawn(async move {

@@ -156,7 +156,10 @@ fn wait<T>(work: impl Future<Output = T>) -> T {
 impl Postgres {
     /// To another machine it goes by verified TLS, unless the URL turns that off.
     pub fn open(url: &str) -> Result<Self> {
-        let mut config: Config = url.parse()?;
+        // The parser's own words can hold the password. Every connection by TLS is verified.
+        let unusable = |_| Error::Database("its URL must be like postgres://USER:PASSWORD@HOST:PORT/DATABASE".into());
+        let mut config: Config =
+            url.replace("=verify-full", "=require").replace("=verify-ca", "=require").parse().map_err(unusable)?;
         let is_near = |host: &Host| !matches!(host, Host::Tcp(name) if name != "localhost" && !name.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback()));
         if config.get_ssl_mode() == SslMode::Prefer {
             config.ssl_mode(if config.get_hosts().iter().all(is_near) && config.get_hostaddrs().is_empty() {

@@ -37,10 +37,9 @@ pub async fn work(places: &Places, options: team::Worker, output: Output) -> Res
             .hint("Use `ostler login URL`, or set OSTLER_URL, OSTLER_TOKEN and OSTLER_CA.")
     };
     let server = ostler_forge::Login::of(&places.caller()?.environment).ok_or_else(stranger)?;
-    let (mut queues, cores) = (Vec::new(), std::thread::available_parallelism().map_or(2, usize::from));
-    for label in std::collections::BTreeSet::from_iter(&options.label) {
-        queues.extend(queues_of(label)?.into_iter().zip([options.runs.into(), cores]));
-    }
+    let queues =
+        std::collections::BTreeSet::from_iter(&options.label).into_iter().map(|label| queues_of(label).map(Into::into));
+    let (of_runs, of_checks): (Vec<_>, Vec<_>) = queues.collect::<Result<Vec<(_, _)>>>()?.into_iter().unzip();
     // Apart from a daemon's, so that both can be on one machine.
     let own = Places { home: places.home.join("worker"), ..places.clone() };
     let taken = || {
@@ -64,14 +63,14 @@ pub async fn work(places: &Places, options: team::Worker, output: Output) -> Res
     )
     .await?;
     let temporal = connect(&options.temporal).await?;
-    let attempt = move |job: String, epoch| {
+    let attempt: ostler_temporal::Attempt = Arc::new(move |job: String, epoch| {
         let say_why = move |job: String, problem: Problem| eprintln!("job {job}, epoch {epoch}: {problem}");
         worker
             .clone()
             .attempt(job.clone(), epoch)
             .map(move |ended| ended.map_err(|problem| say_why(job, problem)).is_ok())
             .boxed()
-    };
+    });
 
     let (mut terminate, mut interrupt, draining) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, CancellationToken::new());
@@ -89,8 +88,14 @@ pub async fn work(places: &Places, options: team::Worker, output: Output) -> Res
     output.print(&json!({"name": name, "server": url, "labels": options.label}), |_| {
         format!("{name} works for {url}, on: {}", options.label.join(", "))
     });
+    // The runs that it is finishing may need their checks from it.
+    let (drained, cores) = (CancellationToken::new(), std::thread::available_parallelism().map_or(2, usize::from));
+    let runs = temporal
+        .work(&name, (of_runs, options.runs.into()), attempt.clone(), draining.cancelled())
+        .inspect(|_| drained.cancel());
+    let checks = temporal.work(&name, (of_checks, cores), attempt, drained.cancelled());
     tokio::select! {
-        ended = temporal.work(&name, queues, Arc::new(attempt), draining.cancelled()) => ended.map_err(Problem::refused),
+        ended = futures_util::future::try_join(runs, checks) => ended.map(drop).map_err(Problem::refused),
         () = signals => Ok(()),
     }
 }

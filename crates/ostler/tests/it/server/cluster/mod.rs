@@ -5,7 +5,8 @@ mod stories;
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixListener;
-use std::process::Stdio;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,7 +27,7 @@ struct Cluster {
 
 /// It ends when this is dropped, as by SIGKILL.
 struct Worker {
-    _process: Server,
+    process: Server,
     is_cut_off: Arc<AtomicBool>,
 }
 
@@ -59,21 +60,9 @@ impl Cluster {
         }
         let script = format!(
 "for port in {} 7233; do socat TCP-LISTEN:$port,bind=127.0.0.1,fork,nodelay,backlog=128 UNIX-CONNECT:$port & done 2>/dev/null
-            until \"$OSTLER\" worker --temporal {TEMPORAL} --name {name} {flags}; do sleep 0.2; done", self.port);
+            for try in 1 2 3 4 5; do \"$OSTLER\" worker --temporal {TEMPORAL} --name {name} {flags} && break; sleep 1; done; touch ended", self.port);
         let mut command = self.command("bwrap");
-        command
-            .args([
-                "--dev-bind",
-                "/",
-                "/",
-                "--unshare-net",
-                "--unshare-pid",
-                "--proc",
-                "/proc",
-                "--die-with-parent",
-                "--tmpfs",
-            ])
-            .arg(&self.root);
+        command.args(["--dev-bind", "/", "/", "--unshare-net", "--tmpfs"]).arg(&self.root);
         command.arg("--bind").args([&disk, &disk]).arg("--chdir").arg(&disk).args(["sh", "-c", &script]);
         command.env_clear().envs([
             ("PATH", &*self.environment["PATH"]),
@@ -87,7 +76,7 @@ impl Cluster {
             ("OSTLER_CA", disk.join("certificate.pem")),
             ("OSTLER", self.program.clone()),
         ]);
-        Worker { _process: Server(command.spawn().unwrap()), is_cut_off }
+        Worker { process: Server(command.process_group(0).spawn().unwrap()), is_cut_off }
     }
 
     /// The workers that have taken a run, in order.
@@ -116,6 +105,12 @@ impl Worker {
     /// Nothing is refused or dropped. It is held, and arrives late.
     fn cut_off(&self, is_cut_off: bool) {
         self.is_cut_off.store(is_cut_off, Ordering::SeqCst);
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let _ = Command::new("kill").args(["-KILL", "--", &format!("-{}", self.process.0.id())]).status();
     }
 }
 

@@ -171,6 +171,24 @@ fn a_pull_request_is_verified_by_a_worker_with_its_label_and_outlasts_the_server
 }
 
 #[test]
+fn a_worker_that_is_told_to_stop_finishes_its_runs_and_one_that_lacks_a_variable_verifies_nothing() {
+    with_loopback_only(|| {
+        let mut cluster = Cluster::start(shop());
+        let east = cluster.hire("east", "");
+        cluster.write("../host/config.toml", "[sandbox]\nenv = ['MODE']\n");
+        cluster.team.world.set("MODE", "strict");
+        cluster.quick(FIX, &[]).exits(3).says("its sandboxes lack MODE");
+
+        cluster.write("../host/config.toml", "");
+        let id = cluster.start(&format!("echo working; sleep 2; {FIX}"), &[]);
+        cluster.await_line(&id, "working");
+        cluster.sh(&format!("pkill -TERM -g {} -f '^[^ ]*ostler worker'", east.process.0.id()));
+        cluster.ostler(&["wait", &id]).exits(0);
+        eventually("the worker ends", || cluster.root.join("east/ended").exists().then_some(()));
+    });
+}
+
+#[test]
 fn the_real_claude_code_works_on_a_worker() {
     with_loopback_only(|| {
         let mut world = shop();
