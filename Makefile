@@ -2,7 +2,7 @@ TOOLS := $(CURDIR)/.tools
 SCRIPTS := crates/ostler-verify/probes/node/* crates/ostler-server/assets/*.js crates/ostler/src/connect/*.js
 export PATH := $(TOOLS)/bin:$(PATH)
 
-.PHONY: demo install test lint bench soak fuzz
+.PHONY: demo install test test-postgres test-cluster lint bench soak fuzz
 
 demo:
 	@scripts/install-tools run
@@ -15,12 +15,21 @@ install:
 
 test:
 	@scripts/install-tools test
-	cargo test --locked --workspace
+	cargo test --locked --workspace --all-features
+
+test-postgres:
+	@scripts/install-tools test
+	TEST_STORE=postgres cargo test --locked --workspace --all-features --test it -- --skip cluster:: --skip container
+
+test-cluster:
+	@scripts/install-tools test
+	TASKS=50 cargo test --locked --workspace --all-features --test it -- cluster::
 
 lint:
 	@scripts/install-tools lint
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings
+	cargo clippy --locked --package ostler -- --deny warnings
 	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/install-tools $$(git ls-files '*.sh')
 	"$(TOOLS)/venv/bin/ruff" check --no-cache $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/ruff" format --no-cache --check $$(git ls-files '*.py')
@@ -36,11 +45,13 @@ bench:
 	"$(TOOLS)/venv/bin/python" -B scripts/bench_record.py target/release/ostler
 	NODE_PATH="$(TOOLS)/node/node_modules" "$(TOOLS)/venv/bin/python" -B scripts/bench_attention.py target/release/ostler
 	"$(TOOLS)/venv/bin/python" -B scripts/bench_server.py target/release/ostler
+	cargo build --locked --release --package ostler --all-features
+	bwrap --dev-bind / / --unshare-net "$(TOOLS)/venv/bin/python" -B scripts/bench_cluster.py target/release/ostler
 
 soak:
 	@scripts/install-tools test
 	SEEDS=1000000 cargo test --locked --release --package ostler-core --test simulation -- --nocapture
-	KILLS=200 cargo test --locked --package ostler --test it killed_at_any_instant -- --nocapture
+	KILLS=200 cargo test --locked --workspace --all-features --test it killed_at_any_instant -- --nocapture
 
 FUZZ_SECONDS ?= 60
 HOST = $(shell rustc --print host-tuple)

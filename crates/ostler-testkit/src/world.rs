@@ -40,7 +40,7 @@ pub struct World {
     pub program: PathBuf,
     pub environment: BTreeMap<String, String>,
     /// Set where `TEST_STORE=postgres` runs the suite on that store.
-    postgres: Option<crate::Postgres>,
+    pub postgres: Option<crate::Postgres>,
 }
 
 /// A finished command.

@@ -62,7 +62,6 @@ impl Driver {
             ending = stretch.serve(&mut arrival.line, assignment, orders) => ending.ok(),
         };
         match ending {
-            Some(Ok(Parting::Released)) => Ok(Parting::Released),
             Some(ending) => {
                 posting.finish(arrival);
                 ending

@@ -86,7 +86,7 @@ fn diagnostics_come_in_pages_by_id_and_never_by_path() {
 
 #[test]
 fn doctor_inspects_a_store_and_changes_nothing() {
-    let world = shop();
+    let world = shop().on_sqlite();
     world.ostler(&["doctor", "--state"]).exits(1).says("there is no store");
     assert!(!world.root.join("state").exists());
     let id = world.start("echo ready; sleep 600", &[]);
@@ -105,7 +105,7 @@ fn doctor_inspects_a_store_and_changes_nothing() {
 
 #[test]
 fn labels_and_evals_are_signed() {
-    let world = shop();
+    let world = shop().on_sqlite();
     let id = world.quick(FIX, &[]).exits(0).id();
     world.ostler(&["label", &id, "ticket", "A-1\x1b[31m"]).exits(0).says("ticket = A-1, by test@example.com");
     world.ostler(&["eval", &id, "taste", "-1.5", "--json"]).exits(0).has("/marks/1/value", -1.5);

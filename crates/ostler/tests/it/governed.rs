@@ -326,7 +326,7 @@ fn each_stage_is_stepped_once_and_a_checkpoint_resumes_once() {
 
 #[test]
 fn another_toolchain_or_an_edited_record_stops_acceptance() {
-    let mut world = shop();
+    let mut world = shop().on_sqlite();
     world.write("../tools/bin/lint", "#!/bin/sh\ntrue");
     world.put_on_path(&world.root.join("tools/bin"));
     let plan = write_plan(&format!("{PLAN}[[commands]]\nname = \"style\"\nrun = \"lint\""));

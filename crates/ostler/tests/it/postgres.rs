@@ -44,3 +44,35 @@ fn a_run_carries_on_after_the_database_has_been_away() {
     assert_eq!(operations(&world, "landed").len(), 1);
     world.ostler(&["verify", "--all"]).exits(0);
 }
+
+#[test]
+fn several_writers_keep_one_chain_and_only_one_stores_each_step_of_a_run() {
+    use ostler_core::supervisor::{Charge, Event, Step};
+
+    for postgres in [None, Some(Postgres::start())] {
+        let world = shop().on_sqlite();
+        postgres.iter().for_each(|postgres| drop(world.ostler(&["store", "move", &postgres.url()]).exits(0)));
+        let id = world.quick(FIX, &[]).exits(0).id();
+        world.ostler(&["daemon", "stop"]).exits(0);
+        let write = || {
+            let (store, mut stored) = (ostler_store::Store::open(&world.root.join("state")).unwrap(), 0);
+            while stored < 25 {
+                let mut run = store.run(&id).unwrap().unwrap();
+                let spend = ostler_core::money::Spend { cost: ostler_core::money::MicroUsd(7), ..Default::default() };
+                (run.revision, run.spend) = (run.revision + 1, run.spend.plus(spend));
+                let charges = vec![Charge { agent: "a".into(), model: "m".into(), spend, estimated: false }];
+                let step = Step { events: vec![Event::Note { text: "one more".into() }], charges, effects: Vec::new() };
+                match store.commit(&run, &step, "writer", run.order.created_at, false) {
+                    Err(ostler_store::Error::Stale) => {}
+                    done => stored += done.map(|()| 1).unwrap(),
+                }
+            }
+            store
+        };
+        let stores =
+            std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(write)).map(|writer| writer.join().unwrap()));
+        assert_eq!((stores[0].spent_since(0).unwrap().0, &world.show(&id)["cost_micro_usd"]), (700, &700.into()));
+        assert_eq!(operations(&world, "note").iter().filter(|entry| entry["actor"] == "writer").count(), 100);
+        world.ostler(&["verify", "--all"]).exits(0);
+    }
+}

@@ -114,8 +114,15 @@ fn the_daemon_can_be_killed_at_any_instant() {
         world.sh(&format!("kill -KILL {pid}"));
         let inspect = "import sqlite3, sys, json; db = sqlite3.connect(sys.argv[1]); assert db.execute('pragma integrity_check').fetchall() == [('ok',)]\n\
             run = json.loads(db.execute('select state from runs where id = ?', sys.argv[2:]).fetchone()[0]); print(run['phase'], run['landing'] == 'pending')";
-        let found = ostler_testkit::Ran::of(world.command("python3").args(["-c", inspect, "../state/ostler.db", &id]));
-        *phases.entry(found.exits(0).stdout.trim().to_owned()).or_insert(0) += 1;
+        let found = match &world.postgres {
+            Some(postgres) => postgres.sql(&format!("SELECT state::json ->> 'phase' FROM runs WHERE id = '{id}'")),
+            None => {
+                ostler_testkit::Ran::of(world.command("python3").args(["-c", inspect, "../state/ostler.db", &id]))
+                    .exits(0)
+                    .stdout
+            }
+        };
+        *phases.entry(found.trim().to_owned()).or_insert(0) += 1;
 
         let run = world.ostler(&["wait", &id, "--json"]).exits(0).has("/attempts", 1);
         run.has("/landed", world.sh("git rev-parse HEAD"));

@@ -16,7 +16,7 @@ struct Scene {
 
 impl Scene {
     fn new(large_calls: usize) -> Self {
-        let world = shop();
+        let world = shop().on_sqlite();
         let size = |number: usize| if number < large_calls { 100_000 } else { 10 };
         let calls: String = (0..large_calls + 50)
             .map(|number| tool_call(number, &format!("ls {number}"), &"x".repeat(size(number))))
@@ -183,7 +183,7 @@ fn the_operation_log_is_guarded_and_a_later_write_covers_nothing_up() {
         ("DELETE FROM operations WHERE seq > 5; DELETE FROM log_seal", "operations"),
     ];
     for (statement, words) in cases {
-        let world = shop();
+        let world = shop().on_sqlite();
         world.quick(FIX, &[]).exits(0);
         database(&world).execute_batch(statement).unwrap();
         world.ostler(&["verify"]).exits(1).says(words);
@@ -194,7 +194,7 @@ fn the_operation_log_is_guarded_and_a_later_write_covers_nothing_up() {
 
 #[test]
 fn a_store_that_was_put_back_to_an_older_copy_does_not_match_the_notes() {
-    let world = shop();
+    let world = shop().on_sqlite();
     let id = world.quick(FIX, &["--tier", "ship", "--max-time", "1m"]).exits(3).id();
     world.sh("\"$OSTLER\" daemon stop; mkdir ../older; cp ../state/ostler.db* ../older");
     world.ostler(&["reject", "-m", "Once more"]).exits(3);
@@ -221,7 +221,7 @@ fn a_sweep_does_not_sign_for_an_emptied_session_and_a_new_log_does_not_hide_the_
 
 #[test]
 fn one_session_that_was_put_back_to_an_older_seal_does_not_match_the_log() {
-    let world = shop();
+    let world = shop().on_sqlite();
     let id = world.start("echo ready; exec sleep 60", &[]);
     world.await_line(&id, "ready");
     let db = database(&world);

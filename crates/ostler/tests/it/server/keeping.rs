@@ -79,7 +79,7 @@ fn a_backup_is_restored_in_place_and_elsewhere_and_verifies() {
     team.serve();
     team.operate("restore ../copy --replace").exits(0);
     team.api("GET ~/issues/3", "").says("no #3");
-    assert_eq!(team.sh("ls ../host/replaced/*/ostler.db | wc -l"), "1");
+    assert_eq!(team.sh("ls ../host/replaced/* | grep -cxE 'ostler.db|store-url'"), "1");
 
     team.signal("TERM");
     team.sh("rm -rf ../host; OSTLER_HOME=../moved ostler restore ../copy; mv ../moved ../host");

@@ -63,7 +63,7 @@ fn with_one_worker_killed_and_the_other_cut_off_each_task_lands_once_within_its_
         assert_eq!(landed, Vec::from_iter(std::collections::BTreeSet::from_iter(ids.clone())));
         runs.push(cluster.ostler(&["wait", &runaway, "--json"]).exits(3).has("/reason", "usd_cap").json());
         runs.iter().for_each(|run| {
-            assert!(run["cost_usd"].as_f64().unwrap() <= run["caps"]["usd"].as_f64().unwrap(), "{run}")
+            assert!(run["cost_micro_usd"].as_f64().unwrap() <= run["caps"]["usd"].as_f64().unwrap(), "{run}")
         });
         assert_eq!(runs.iter().map(|run| run["tokens_out"].as_u64().unwrap()).sum::<u64>(), model.billed().1);
         cluster.ostler(&["verify", "--all"]).exits(0);
@@ -95,7 +95,10 @@ fn a_worker_that_comes_back_spends_and_writes_nothing_and_its_last_save_is_carri
         drop(east);
         cluster.quick("echo $WORKER_NAME >next", &[]).exits(0).says("The worker west");
         let logs = cluster.sh(&format!("\"$OSTLER\" logs {id} --full"));
-        assert!(before.1.starts_with(&logs) && cluster.show(&id)["cost_usd"] == run["cost_usd"]);
+        assert!(
+            before.1.starts_with(&logs)
+                && cluster.show(&id)["cost_micro_usd"].as_u64() == Some(run["cost_micro_usd"].as_u64().unwrap())
+        );
         assert_eq!(model.received().len(), before.0);
         assert_eq!(
             cluster.sh(&format!("git -C ../host/repos/*/work.git for-each-ref | grep -c /{id}/")),
@@ -120,7 +123,11 @@ fn a_run_that_waits_for_a_person_holds_no_worker_and_temporal_learns_only_ids() 
 
         let asking = cluster
             .start(&format!("echo {}; \"$OSTLER_BIN\" ask Which >answer; echo asked; sleep 600", World::KEY), &[]);
-        eventually("it is answered", || (cluster.ostler(&["answer", &asking, "This one"]).code == 0).then_some(()));
+        let question = eventually("it asks", || {
+            let inbox = cluster.ostler(&["inbox", "--json"]).json();
+            Some(inbox.as_array()?.iter().find(|item| item["kind"] == "question")?["id"].as_str()?.to_owned())
+        });
+        cluster.ostler(&["answer", &question, "This one"]).exits(0);
         cluster.await_line(&asking, "asked");
         cluster.ostler(&["halt", &asking]).exits(0);
         cluster.ostler(&["diff", &asking]).says("+This one");
