@@ -2,7 +2,7 @@ TOOLS := $(CURDIR)/.tools
 SCRIPTS := crates/ostler-verify/probes/node/* crates/ostler-server/assets/*.js crates/ostler/src/connect/*.js
 export PATH := $(TOOLS)/bin:$(PATH)
 
-.PHONY: demo install test test-postgres test-cluster lint bench soak fuzz
+.PHONY: demo install deb test test-postgres test-cluster lint bench soak fuzz
 
 demo:
 	@scripts/install-tools run
@@ -13,13 +13,18 @@ install:
 	cargo install --locked --path crates/ostler
 	@test ! -e "$(TOOLS)/bin/bwrap" || echo "Ostler needs bubblewrap on PATH. Add $(TOOLS)/bin to it."
 
+deb:
+	@scripts/install-tools run
+	cargo build --locked --release --package ostler
+	scripts/make-deb target/release/ostler target
+
 test:
 	@scripts/install-tools test
 	cargo test --locked --workspace --all-features
 
 test-postgres:
 	@scripts/install-tools test
-	TEST_STORE=postgres cargo test --locked --workspace --all-features --test it -- --skip cluster:: --skip container
+	TEST_STORE=postgres cargo test --locked --workspace --all-features --test it -- --skip cluster:: --skip container --skip trials::
 
 test-cluster:
 	@scripts/install-tools test
@@ -30,7 +35,7 @@ lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings
 	cargo clippy --locked --package ostler -- --deny warnings
-	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/install-tools $$(git ls-files '*.sh')
+	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/install-tools scripts/make-deb $$(git ls-files '*.sh')
 	"$(TOOLS)/venv/bin/ruff" check --no-cache $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/ruff" format --no-cache --check $$(git ls-files '*.py')
 	"$(TOOLS)/venv/bin/mypy" --strict --cache-dir "$(TOOLS)/mypy" $$(git ls-files '*.py' ':!*/tests/*')

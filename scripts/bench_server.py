@@ -24,7 +24,9 @@ def commit(folder: Path, count: int) -> None:
         text, parent = os.urandom(300).hex(), "from refs/heads/work^0\n" * (number == 0)
         script += f"commit refs/heads/work\ncommitter Bench <bench@example.com> now\ndata 5\nEdit\n{parent}"
         script += f"M 100644 inline edits/{text[0]}\ndata {len(text)}\n{text}\n"
-    subprocess.run(["git", "fast-import", "--quiet", "--date-format=now"], cwd=folder, input=script.encode(), check=True)
+    subprocess.run(
+        ["git", "fast-import", "--quiet", "--date-format=now"], cwd=folder, input=script.encode(), check=True
+    )
 
 
 def time_pushes(folder: Path, remote: str, count: int, times: int) -> float:

@@ -47,6 +47,8 @@ pub async fn execute(command: Command, output: Output) -> Result<Exit> {
         Command::Reading(command) => Desk { places: &places, client: &mut session.client, output }.read(command).await,
         Command::Record(command) => Desk { places: &places, client: &mut session.client, output }.record(command).await,
         Command::Key(command) => Desk { places: &places, client: &mut session.client, output }.key(command).await,
+        Command::Completions { shell } => crate::manual::completions(shell),
+        Command::Manual { markdown } => crate::manual::print(markdown),
         Command::Gc => session.gc().await,
         Command::Harness(command) => harness::execute(command, &mut session.client, output).await,
         Command::Daemon(Daemon::Install) => service::install(&places, output),

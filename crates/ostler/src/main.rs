@@ -12,6 +12,7 @@ mod follow;
 mod harness;
 mod landing;
 mod login;
+mod manual;
 mod many;
 mod output;
 mod places;
@@ -23,7 +24,7 @@ mod team;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
 
 /// As much as a main thread has. A debug build's futures need more than the default.
 const STACK_BYTES: usize = 8 << 20;
@@ -33,13 +34,16 @@ fn main() -> ExitCode {
     if arguments.next().is_some_and(|first| first == ostler_sandbox::init::ARGUMENT) {
         std::process::exit(ostler_sandbox::init::main(arguments));
     }
-    let cli = cli::Cli::try_parse().unwrap_or_else(|error| {
-        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
-            let problem = ostler_engine::Problem::usage(error.to_string().trim_start_matches("error: ").trim_end());
-            std::process::exit(output::Output { json: true }.problem(&problem) as i32);
-        }
-        error.exit()
-    });
+    let cli = manual::table()
+        .try_get_matches()
+        .and_then(|matches| cli::Cli::from_arg_matches(&matches))
+        .unwrap_or_else(|error| {
+            if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+                let problem = ostler_engine::Problem::usage(error.to_string().trim_start_matches("error: ").trim_end());
+                std::process::exit(output::Output { json: true }.problem(&problem) as i32);
+            }
+            error.exit()
+        });
     let output = output::Output { json: cli.json };
     let is_hook = matches!(cli.command, cli::Command::Attending(cli::Attending::Hook { .. }));
     let mut runtime = match cli.command {

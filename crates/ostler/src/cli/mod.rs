@@ -131,6 +131,14 @@ pub enum Command {
     /// Record agents that Ostler did not start, and look at sessions
     #[command(subcommand)]
     Record(Record),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    Manual {
+        /// Print every command's help, as Markdown
+        #[arg(long)]
+        markdown: bool,
+    },
     /// Export or replace the key that signs the record
     #[command(subcommand)]
     Key(Key),

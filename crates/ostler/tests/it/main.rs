@@ -29,6 +29,7 @@ mod interfaces;
 mod landing;
 mod limits;
 mod money;
+mod packaging;
 mod policy;
 mod postgres;
 mod preflight;

@@ -177,6 +177,11 @@ fn a_stacked_pull_request_follows_its_base_and_is_judged_anew_there() {
     let (lower, upper) = (team.propose("lower", FIX), team.propose("upper", "git merge -q lower && touch upper"));
     team.sh("gh pr edit 2 --base lower -R $GH_HOST/dev/shop");
     team.verdict(&upper).has("/results/0/context", "ostler/lower");
+    team.sh("git commit -q --allow-empty -m More && git push -q origin upper");
+    team.verdict(&upper);
+    eventually("its verdict is posted", || {
+        (team.api("GET ~/commits/upper/status", "").json()["statuses"][0]["state"] == "success").then_some(())
+    });
     team.api("GET ~/commits/upper/status", "").has("/state", "pending");
     team.verdict(&lower);
     team.try_sh("gh pr view 1 --json reviewDecision -R $GH_HOST/dev/shop").has("/reviewDecision", "REVIEW_REQUIRED");
