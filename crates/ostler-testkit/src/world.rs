@@ -91,7 +91,8 @@ impl World {
 
     /// Gives the suite's PostgreSQL, if it has one, to this state folder and no other.
     pub fn keep_store_in(&self, folder: &str) {
-        let _ = fs::remove_file(self.root.join("state/store-url"));
+        let _ =
+            fs::remove_file(self.root.join("state/store-url")).and_then(|()| fs::remove_dir(self.root.join("state")));
         self.postgres.iter().for_each(|postgres| self.write(&format!("../{folder}/store-url"), &postgres.url()));
     }
 

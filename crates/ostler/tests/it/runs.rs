@@ -198,7 +198,7 @@ fn the_state_may_lie_deeper_than_a_socket_address_reaches() {
 
 #[test]
 fn the_demo_catches_one_script_and_lands_the_other() {
-    let world = shop();
+    let world = shop().on_sqlite();
     let demo = world.ostler(&["demo"]).exits(0).says("scripted").says("tampered").says("landed");
     assert!(demo.stdout.trim_end().ends_with("ostler run \"fix the failing test\" --land"));
     assert!(!world.root.join("state").exists());
