@@ -21,7 +21,7 @@ const TEMPORAL: &str = "127.0.0.1:7233";
 
 struct Cluster {
     team: Team,
-    _temporal: Server,
+    temporal: Option<Server>,
     _postgres: Postgres,
 }
 
@@ -31,23 +31,28 @@ struct Worker {
     is_cut_off: Arc<AtomicBool>,
 }
 
+fn start_temporal(world: &World) -> Server {
+    let mut command = world.command(tools().join("bin/temporal"));
+    command
+        .args(["server", "start-dev", "--headless", "--ip", "127.0.0.1"])
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let temporal = Server(command.spawn().unwrap());
+    eventually("Temporal is up", || {
+        (world.try_sh("temporal operator namespace describe -n default").code == 0).then_some(())
+    });
+    temporal
+}
+
 impl Cluster {
     /// The world's `ostler` commands go to the server's own socket.
     fn start(world: World) -> Self {
         let (world, postgres) = (world.on_sqlite(), Postgres::start());
-        let mut command = world.command(tools().join("bin/temporal"));
-        command
-            .args(["server", "start-dev", "--headless", "--ip", "127.0.0.1"])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        let temporal = Server(command.spawn().unwrap());
-        eventually("Temporal is up", || {
-            (world.try_sh("temporal operator namespace describe -n default").code == 0).then_some(())
-        });
+        let temporal = start_temporal(&world);
         let mut team = Team::hosting(world, &format!("--temporal {TEMPORAL} --store '{}'", postgres.url()));
         team.admit("WORKER", "--user fleet --scope worker");
         team.world.set("OSTLER_HOME", &team.root.join("host").display().to_string());
-        Self { team, _temporal: temporal, _postgres: postgres }
+        Self { team, temporal: Some(temporal), _postgres: postgres }
     }
 
     /// Its sandboxes have its name in `$WORKER_NAME`.

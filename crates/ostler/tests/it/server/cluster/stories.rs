@@ -211,3 +211,35 @@ fn the_real_claude_code_works_on_a_worker() {
             .has("/tokens_out", model.billed().1);
     });
 }
+
+#[test]
+fn runs_carry_on_when_temporal_forgets_everything() {
+    with_loopback_only(|| {
+        let mut cluster = Cluster::start(checked_by("true"));
+        let _east = cluster.hire("east", "--runs 1");
+        let working = cluster.start("echo working; sleep 8; touch one", &["--land"]);
+        cluster.await_line(&working, "working");
+        let queued = cluster.start("touch two", &["--land"]);
+        eventually("it is queued", || (cluster.show(&queued)["waiting"]["cause"] == "worker").then_some(()));
+        cluster.temporal = None;
+        cluster.temporal = Some(super::start_temporal(&cluster));
+        [working, queued]
+            .iter()
+            .for_each(|id| drop(cluster.ostler(&["wait", id, "--json"]).exits(0).has("/attempts", 1)));
+        assert_eq!(cluster.sh("ls"), "one\nostler.toml\ntwo");
+    });
+}
+
+#[test]
+fn a_governed_run_and_a_bakeoff_work_on_workers() {
+    with_loopback_only(|| {
+        let cluster = Cluster::start(shop());
+        let _workers = ["east", "west"].map(|name| cluster.hire(name, "--runs 1"));
+        let id = crate::governed::accepted(&cluster);
+        assert_eq!(crate::governed::stages(&cluster), ["plan", "plan-review", "build", "validate", "review"]);
+        assert!(!cluster.takers(&id).is_empty());
+        let bakeoff = ["bakeoff", "Fix it", "--quick", "--json", "--land", "--agent-cmd", CHEAT, "--agent-cmd", FIX];
+        cluster.ostler(&bakeoff).exits(0).says("The worker ");
+        cluster.sh("sh tests/run.sh && grep -q ' 900$' tests/run.sh && ostler verify --all");
+    });
+}
