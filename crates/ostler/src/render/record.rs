@@ -83,9 +83,13 @@ pub(super) fn statement(evidence: &Evidence, fit: Fit) -> String {
     let verdict = &evidence.verdict;
     let checks: String = verdict.checks.iter().map(|(name, status)| format!(", {name} {}", name_of(status))).collect();
     let list = |items: Vec<String>| items.join("\n");
+    let maker = match &*evidence.agent {
+        "none" => "which only verified it".into(),
+        agent => format!("by {}", with_models(agent, &evidence.models)),
+    };
     rows([
         ("task", evidence.intent.title.clone()),
-        ("run", format!("{}, by {}", evidence.run, with_models(&evidence.agent, &evidence.models))),
+        ("run", format!("{}, {maker}", evidence.run)),
         ("match", fit.into()),
         (
             "verdict",

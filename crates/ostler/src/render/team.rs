@@ -134,7 +134,7 @@ pub fn evidence(evidence: &Value) -> String {
             ("intent", format!("{} {}", word(&evidence["intent"]), word(&evidence["intent_title"])).trim().into()),
             ("brought by", by)
         ]),
-        statement.unwrap_or_else(|_| rows([("verdict", "none: it has no signed statement".into())])),
+        statement.unwrap_or_else(|_| rows([("verdict", "none: the server has not verified it".into())])),
         rows([("results", results), ("sessions", sessions), ("signed", signed.into())])
     )
 }
