@@ -100,6 +100,7 @@ def main() -> None:
                 os.environ.update(SSL_CERT_FILE=certificate, GIT_SSL_CAINFO=certificate)
                 helper = "!f() { echo username=token; echo password=$GH_ENTERPRISE_TOKEN; }; f"
                 sh(f"git config --global credential.helper '{helper}'", root)
+                sh(f"git config --global http.https://{host}/.sslCAPath /dev/null", root)  # As `serve` advises.
                 for files in (20, 50_000):
                     time_repository(root, host, files)
                 report("backup", median_ms(partial(ostler, root, "backup", "copy"), 1))

@@ -52,6 +52,7 @@ pub async fn announce(listening: &Listening, engine: &Engine, output: Output) {
             "\nIts certificate is its own. Copy it to each client, and have that trust it:\n  \
              export SSL_CERT_FILE={file}    # gh\n  \
              git config --global http.{url}/.sslCAInfo {file}\n  \
+             git config --global http.{url}/.sslCAPath /dev/null\n  \
              ostler login {url} --ca {file}"
         )
     });

@@ -130,5 +130,12 @@ async fn add_remote(checkout: &UserRepo, remotes: &[(String, String)], url: &str
     checkout
         .configure(&format!("http.{}/.sslCAInfo", login.url), &Vec::from_iter(login.certificates.as_deref()))
         .await?;
+    // Git would otherwise read all of the system's certificates too, which takes as long as a push.
+    checkout
+        .configure(
+            &format!("http.{}/.sslCAPath", login.url),
+            &Vec::from_iter(login.certificates.iter().map(|_| "/dev/null")),
+        )
+        .await?;
     Ok(name)
 }
