@@ -55,6 +55,7 @@ pub use group::{BakeoffRequest, DiffSize, Entrant, GroupCommand, GroupView, Lane
 pub use land::{DryRun, ProposeRequest, ReviseRequest, UndoPath, UndoRequest, Undone};
 pub use log::{Cursor, LogEntry, LogPage, describe};
 pub use login::Login;
+pub use machine::own_environment;
 pub use marks::Marking;
 use ostler_core::Millis;
 pub use ostler_record::Keyring;

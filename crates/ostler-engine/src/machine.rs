@@ -26,7 +26,7 @@ pub struct Machine {
     backends: Mutex<HashMap<String, Arc<dyn Backend>>>,
 }
 
-pub(crate) fn own_environment() -> Environment {
+pub fn own_environment() -> Environment {
     let as_text =
         |(name, value): (std::ffi::OsString, std::ffi::OsString)| name.into_string().ok().zip(value.into_string().ok());
     std::env::vars_os().filter_map(as_text).collect()

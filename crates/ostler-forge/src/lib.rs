@@ -10,7 +10,7 @@ pub mod text;
 use async_trait::async_trait;
 pub use location::{Kind, Link, Location, Settings};
 use reqwest::Method;
-pub use route::{Login, Route};
+pub use route::{Login, Route, root_cause};
 use serde_json::{Value, json};
 
 use crate::api::Api;

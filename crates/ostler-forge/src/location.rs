@@ -162,8 +162,7 @@ impl Location {
     }
 
     pub(crate) fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Error {
-        let root = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-        Error::Unreachable { host: self.host.clone(), cause: root.to_string() }
+        Error::Unreachable { host: self.host.clone(), cause: crate::root_cause(error) }
     }
 }
 

@@ -79,3 +79,8 @@ impl Route {
         settings
     }
 }
+
+/// An HTTP client's own words only say that a request failed.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -22,7 +22,7 @@ pub use budget::{Budget, Limits, Over};
 use ostler_core::money::Spend;
 pub use prices::{Price, Prices};
 pub use provider::{Provider, Upstream};
-pub use server::Entrance;
+pub use server::{CONNECTIONS_MAX, Entrance};
 
 /// One model request that was forwarded.
 #[derive(Debug, Clone)]

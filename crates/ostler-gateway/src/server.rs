@@ -21,7 +21,7 @@ use crate::estimate::Estimator;
 use crate::{Gateway, Policy, egress, forward};
 
 /// Far above what an agent with subagents or a package manager opens, and far below the daemon's file limit.
-const CONNECTIONS_MAX: usize = 128;
+pub const CONNECTIONS_MAX: usize = 128;
 
 pub(crate) type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 

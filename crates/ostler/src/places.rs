@@ -63,10 +63,7 @@ impl Places {
     }
 
     pub fn caller(&self) -> Result<Caller> {
-        let as_text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-            name.into_string().ok().zip(value.into_string().ok())
-        };
-        let mut environment = std::env::vars_os().filter_map(as_text).collect();
+        let mut environment = ostler_engine::own_environment();
         let login =
             std::fs::read(self.login()).ok().and_then(|file| serde_json::from_slice::<ostler_forge::Login>(&file).ok());
         login.into_iter().for_each(|login| login.add_to(&mut environment));

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ostler_core::run::{Run, Save};
+use ostler_gateway::CONNECTIONS_MAX;
 use ostler_git::Mirror;
 use ostler_sandbox::Job;
 use ostler_verify::Workspace;
@@ -20,9 +21,6 @@ use crate::context::Context;
 use crate::driver::{Notice, Query, Wire};
 use crate::session::Alarm;
 use crate::{Problem, Result, lock};
-
-/// As many as the gateway takes.
-const CONNECTIONS_MAX: usize = 128;
 
 pub(crate) struct Uplink {
     attempt: Attempt,

@@ -66,10 +66,7 @@ impl Worker {
 
     async fn call(&self) -> Result<Line> {
         let unreachable = |error: reqwest::Error| {
-            let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source())
-                .last()
-                .map(ToString::to_string);
-            Problem::refused(format!("{} cannot be reached: {}", self.server.url, cause.unwrap_or_default()))
+            Problem::refused(format!("{} cannot be reached: {}", self.server.url, ostler_forge::root_cause(&error)))
         };
         let request = self.client.get(format!("{}/api/workers", self.server.url)).bearer_auth(&self.server.token);
         let response = request

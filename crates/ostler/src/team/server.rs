@@ -157,7 +157,7 @@ impl Server {
 }
 
 fn unreachable(url: &str, error: &(dyn std::error::Error + 'static)) -> Problem {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string();
+    let cause = ostler_forge::root_cause(error);
     let hint = cause
         .contains("certificate")
         .then(|| "Give the server's certificate to `ostler login --ca FILE`, or in OSTLER_CA.".into());

@@ -129,10 +129,10 @@ fn a_stop_ends_checks_and_refuses_writes_until_it_is_lifted() {
     team.verdict(&pull).has("/results/0/state", "success");
 }
 
-#[test]
-fn an_objection_that_comes_while_a_merge_is_checked_stops_it() {
+/// Does `meanwhile` to a pull request while its merged tree is checked, and gives the answer to the merge.
+fn interrupt_a_merge(seconds: u32, meanwhile: impl FnOnce(&Team, &str)) -> ostler_testkit::Ran {
     let team = Team::with_shop();
-    let marker = format!("sleep 2.{}", std::process::id());
+    let marker = format!("sleep {seconds}.{}", std::process::id());
     team.with("ADMIN", &format!("ostler repo set --check 'test ! -e left || test ! -e right || {marker}'")).exits(0);
     let [left, right] = ["left", "right"].map(|name| team.propose(name, &format!("{FIX} && touch {name}")));
     team.verdict(&right);
@@ -140,10 +140,18 @@ fn an_objection_that_comes_while_a_merge_is_checked_stops_it() {
     std::thread::scope(|scope| {
         let merge = scope.spawn(|| team.merge(&right));
         eventually("the merged tree is checked", || crate::is_running(&marker).then_some(()));
-        team.api_with("REVIEWER", &format!("POST {right}/reviews"), r#"{"event": "REQUEST_CHANGES", "body": "Wait"}"#)
+        meanwhile(&team, &right);
+        merge.join().unwrap()
+    })
+}
+
+#[test]
+fn an_objection_that_comes_while_a_merge_is_checked_stops_it() {
+    let object = |team: &Team, pull: &str| {
+        team.api_with("REVIEWER", &format!("POST {pull}/reviews"), r#"{"event": "REQUEST_CHANGES", "body": "Wait"}"#)
             .exits(0);
-        merge.join().unwrap().has("/problem/unmet/0/requirement", "no_objection");
-    });
+    };
+    interrupt_a_merge(2, object).has("/problem/unmet/0/requirement", "no_objection");
 }
 
 #[test]
@@ -205,16 +213,6 @@ fn settings_that_cannot_be_read_never_land() {
 
 #[test]
 fn a_push_that_comes_while_a_merge_is_checked_stops_it() {
-    let team = Team::with_shop();
-    let marker = format!("sleep 3.{}", std::process::id());
-    team.with("ADMIN", &format!("ostler repo set --check 'test ! -e left || test ! -e right || {marker}'")).exits(0);
-    let [left, right] = ["left", "right"].map(|name| team.propose(name, &format!("{FIX} && touch {name}")));
-    team.verdict(&right);
-    team.merge(&left).exits(0);
-    std::thread::scope(|scope| {
-        let merge = scope.spawn(|| team.merge(&right));
-        eventually("the merged tree is checked", || crate::is_running(&marker).then_some(()));
-        team.sh("git commit -q --allow-empty -m Later && git push -q origin right");
-        merge.join().unwrap().has("/problem/unmet/0/requirement", "same_head");
-    });
+    interrupt_a_merge(3, |team, _| drop(team.sh("git commit -q --allow-empty -m Later && git push -q origin right")))
+        .has("/problem/unmet/0/requirement", "same_head");
 }
