@@ -32,6 +32,13 @@ pub fn own_environment() -> Environment {
     std::env::vars_os().filter_map(as_text).collect()
 }
 
+async fn find_container(environment: &Environment, venue: &Venue, config: &Config) -> Result<Option<Container>> {
+    match venue.image.as_ref().or(config.sandbox.image.as_ref()) {
+        Some(name) => Ok(Some(Container::find(name, environment).await?)),
+        None => Ok(None),
+    }
+}
+
 impl Machine {
     pub(crate) fn new(home: &Path, config_file: &Path, program: &Path) -> Result<Self> {
         let home = home.canonicalize()?;
@@ -57,10 +64,7 @@ impl Machine {
         venue: &Venue,
         config: &Config,
     ) -> Result<Arc<dyn Backend>> {
-        let container = match venue.image.as_ref().or(config.sandbox.image.as_ref()) {
-            Some(name) => Some(Container::find(name, environment).await?),
-            None => None,
-        };
+        let container = find_container(environment, venue, config).await?;
         let key = match &container {
             Some(container) => container.describe(),
             None => Bubblewrap::find(environment)?.display().to_string(),
@@ -68,11 +72,23 @@ impl Machine {
         if let Some(known) = lock(&self.backends).get(&key) {
             return Ok(known.clone());
         }
-        let backend: Arc<dyn Backend> = match container {
+        let backend = self.probe_backend(container, environment).await?;
+        Ok(lock(&self.backends).entry(key).or_insert(backend).clone())
+    }
+
+    /// Starts a sandbox now, whatever was seen to work before.
+    pub(crate) async fn try_a_sandbox(&self) -> Result<()> {
+        let (environment, config) = (own_environment(), Config::load(&self.config_file)?);
+        self.probe_backend(find_container(&environment, &Venue::default(), &config).await?, &environment)
+            .await
+            .map(drop)
+    }
+
+    async fn probe_backend(&self, container: Option<Container>, environment: &Environment) -> Result<Arc<dyn Backend>> {
+        Ok(match container {
             Some(container) => Arc::new(container.probe(&self.program).await?),
             None => Arc::new(Bubblewrap::probe(environment, &self.shared.scratch).await?),
-        };
-        Ok(lock(&self.backends).entry(key).or_insert(backend).clone())
+        })
     }
 
     fn sandbox(

@@ -62,8 +62,7 @@ impl Engine {
     pub async fn readiness(&self) -> Result<()> {
         self.ensure_space()?;
         self.store.last_operation()?;
-        let config = Config::load(&self.config_file)?;
-        self.backend(&crate::machine::own_environment(), &Default::default(), &config).await.map(drop)
+        self.try_a_sandbox().await
     }
 
     pub fn last_operation(&self) -> Result<u64> {

@@ -60,7 +60,7 @@ impl Worker {
             server,
             client: client.map_err(Problem::usage)?,
         };
-        worker.machine.backend(&own_environment(), &Default::default(), &Config::load(config_file)?).await?;
+        worker.machine.try_a_sandbox().await?;
         worker.call().await.map(|_| Arc::new(worker))
     }
 
